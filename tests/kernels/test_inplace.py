@@ -52,6 +52,19 @@ def test_overwrites_and_returns_its_input(device, dtype, layout, needs_gradient)
         expected[needs_gradient].check(case[needs_gradient].grad)
 
 
+@over_views
+def test_returned_view_has_the_gradient_of_the_formula(device, view):
+    leaf = torch.randn(3, 5, 7, dtype=torch.float64, device=device, requires_grad=True)
+    alpha = torch.tensor(0.5, dtype=torch.float64, device=device, requires_grad=True)
+    x = view(leaf)
+    expected = torch.where(x > 0, x, alpha * x.tanh())
+    output = talu(view(leaf * 1), alpha, inplace=True)
+    torch.testing.assert_close(
+        torch.autograd.grad(output.sin().sum(), (leaf, alpha)),
+        torch.autograd.grad(expected.sin().sum(), (leaf, alpha)),
+    )
+
+
 @over_dtypes()
 def test_writes_nothing_outside_its_input(device, dtype):
     original = -torch.rand(96, device=device).to(dtype) - 1

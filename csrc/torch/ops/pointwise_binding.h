@@ -177,11 +177,13 @@ Tensor& talu_inplace_autograd(Tensor& input, const OptionalTensor& alpha, double
     return saved;
   });
   const Tensor saved_input = SavedInputBackward::apply(input, &copy);
-  torch::autograd::increment_version(input);
   // Compiled autograd rejects `mark_dirty`, so record the node on a placeholder and rebase onto it.
   const Tensor placeholder =
       TaluBackward::apply(input, OptionalTensor(), OptionalTensor(), alpha,
                           TaluBackward::Call{input.tensor_data(), saved_input, alpha_value, dim});
+  // A view derives its grad_fn from the base's at the first read after a version change. No read
+  // may come between these two calls, or the view would keep a grad_fn that skips this op.
+  torch::autograd::increment_version(input);
   torch::autograd::impl::rebase_history(input, torch::autograd::impl::gradient_edge(placeholder));
   return input;
 }
