@@ -16,7 +16,8 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from .._fusion.source import Method, SourceError, compile_function, replace_unwrapped
+from .._fusion.decorators import replace_unwrapped
+from .._fusion.source import Method, SourceError, compile_function
 from .call_sites import CallSite, ClassAnalysis, ParsedFunction
 
 _ORIGIN = "_talu_origin"  # The class attribute that holds the arguments of `get_converted_class`.

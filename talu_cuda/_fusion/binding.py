@@ -24,10 +24,11 @@ from .._torch_compat import (
     is_transformed,
 )
 from ..modules import TaLU
+from .decorators import replace_unwrapped
 from .known_code import CONVOLUTIONS, LAYERS
 from .rewriter import REWRITTEN, Rewritten, get_rewritten, rewrite_function
 from .runtime import RECOMPUTE, Context
-from .source import SourceError, find_methods, replace_unwrapped
+from .source import SourceError, find_methods
 
 # `fusion_report` substitutes a context that records.
 context_factory: ContextVar[Callable[[bool], Context]] = ContextVar("factory", default=Context)
@@ -168,7 +169,9 @@ def _make_entry(rewritten: Rewritten) -> Any:
             raise
         return context.flush(result)
 
+    delattr(original, REWRITTEN)  # It is no part of the decorator.
     run_decorated = replace_unwrapped(original, run_body)  # type: ignore[arg-type]
+    setattr(original, REWRITTEN, rewritten)
 
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         current = type(self).forward

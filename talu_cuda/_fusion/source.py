@@ -7,10 +7,13 @@ function show the user's lines.
 import __future__
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
 import inspect
+import itertools
+import linecache
 import warnings
 from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
@@ -42,7 +45,7 @@ def parse_function(function: Any) -> ast.FunctionDef:
     """Return a new syntax tree that is verified to compile to ``function``'s bytecode.
 
     The tree has no decorators. For a decorated function, pass ``inspect.unwrap(function)`` and
-    restore the decorators with `replace_unwrapped`.
+    restore the decorators with `decorators.replace_unwrapped`.
     """
     if not isinstance(function, FunctionType):
         raise SourceError(f"{function!r} is not a Python function")
@@ -51,21 +54,27 @@ def parse_function(function: Any) -> ast.FunctionDef:
     code = function.__code__
     if code.co_name == "<lambda>" or code.co_flags & inspect.CO_COROUTINE:
         raise SourceError(f"{code.co_qualname} is a lambda or a coroutine")
+    linecache.checkcache(code.co_filename)
     try:
-        lines, index = inspect.findsource(function)
+        lines = linecache.getlines(code.co_filename) or inspect.findsource(function)[0]
     except OSError:
         raise SourceError(f"the source of {code.co_qualname} is not available") from None
-    try:
-        tree = _parse_definition(lines, index)
-        is_current = _normalize_code(_compile_code(tree, code)) == _normalize_code(code)
-    except Exception:  # An edited file may hold anything at that line.
-        is_current = False
-    if not is_current:
-        raise SourceError(
-            f"the source of {code.co_qualname} does not match its bytecode: {code.co_filename} "
-            "was edited after the import, or an import hook transformed it"
-        )
-    return tree
+    # IPython's autoreload compiles an edited function from `ast.unparse`, which changes the line
+    # breaks, and leaves the line numbers of the other functions stale.
+    expected = _normalize_code(code)
+    other_indices = (index for index, line in enumerate(lines) if f"def {code.co_name}" in line)
+    for index in itertools.chain([code.co_firstlineno - 1], other_indices):
+        with contextlib.suppress(Exception):  # An edited file may hold anything at that line.
+            tree = _parse_definition(lines, index)
+            if _normalize_code(_compile_code(tree, code)) == expected:
+                return tree
+            unparsed = _parse_definition(ast.unparse(tree).splitlines(keepends=True), 0)
+            if _normalize_code(_compile_code(unparsed, code)) == expected:
+                return tree
+    raise SourceError(
+        f"the source of {code.co_qualname} does not match its bytecode: {code.co_filename} "
+        "was edited after the import, or an import hook transformed it"
+    )
 
 
 def compile_function(
@@ -79,27 +88,9 @@ def compile_function(
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
     cells |= {name: CellType(value) for name, value in (constants or {}).items()}
     code = _compile_code(ast.fix_missing_locations(tree), original.__code__, *cells)
-    function = _copy_function(original, code, tuple(cells[name] for name in code.co_freevars))
+    function = copy_function(original, code, tuple(cells[name] for name in code.co_freevars))
     _compiled_trees[function] = tree
     return function
-
-
-def replace_unwrapped(function: Any, replacement: FunctionType) -> FunctionType:
-    """Return a copy of ``function``'s decorators around ``replacement``, without running them."""
-    wrapped = getattr(function, "__wrapped__", None)
-    if wrapped is None:
-        return replacement
-    cells = getattr(function, "__closure__", None) or ()
-    matches = [cell != CellType() and cell.cell_contents is wrapped for cell in cells]
-    if not any(matches):
-        raise SourceError(f"the decorator of {wrapped.__qualname__} does not hold it in a closure")
-    inner = replace_unwrapped(wrapped, replacement)
-    closure = (
-        CellType(inner) if match else cell for cell, match in zip(cells, matches, strict=True)
-    )
-    wrapper = _copy_function(function, function.__code__, tuple(closure))
-    wrapper.__wrapped__ = inner  # type: ignore[attr-defined]
-    return wrapper
 
 
 def find_methods(cls: type, entry: str = "forward") -> list[Method]:
@@ -206,9 +197,10 @@ def _normalize_code(code: CodeType) -> list[object]:
     return result
 
 
-def _copy_function(
+def copy_function(
     original: FunctionType, code: CodeType, closure: tuple[CellType, ...]
 ) -> FunctionType:
+    """Return a function with the globals, defaults and metadata of ``original``."""
     function = FunctionType(code, original.__globals__, None, original.__defaults__, closure)
     function.__kwdefaults__ = original.__kwdefaults__
     functools.update_wrapper(function, original)
