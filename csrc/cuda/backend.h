@@ -1,6 +1,8 @@
 // The CUDA backend's entry points: find the kernel, choose its launch configuration, launch it.
 #pragma once
 
+#include <optional>
+
 #include "core/kernel_params.h"
 
 struct CUstream_st;
@@ -65,7 +67,8 @@ size_t count_workspace_bytes(const KernelParams& params, const KernelInfo& kerne
 void run(const KernelParams& params, const KernelInfo& kernel, const LaunchConfig& config,
          const DeviceProperties& device, void* workspace, CUstream_st* stream);
 
-template <class T>
-KernelVariants get_kernel_variants(OpKind op);
+// Empty if `op` is in the other shard: see instances.cuh.
+template <class T, int shard>
+std::optional<KernelVariants> find_kernel_variants(OpKind op);
 
 }  // namespace talu::cuda

@@ -1,7 +1,13 @@
 // Selects the widest loads that the operands' shape and alignment allow. Host code only.
 #include <algorithm>
+#include <stdexcept>
 
 #include "cuda/tiling.h"
+
+// A bit for each Dtype whose kernels are linked.
+#ifndef TALU_DTYPE_MASK
+#define TALU_DTYPE_MASK 0b1111
+#endif
 
 namespace talu::cuda {
 namespace {
@@ -51,11 +57,21 @@ bool suits_planar(const KernelParams& params, const KernelInfo& kernel) {
          outer <= kMaxPeeledRows;
 }
 
+KernelVariants get_kernel_variants(OpKind op, Dtype dtype) {
+  return visit_dtype(dtype, [&]<class T>(T) -> KernelVariants {
+    if constexpr (contains(TALU_DTYPE_MASK, int(kDtypeFor<T>))) {
+      const std::optional<KernelVariants> variants = find_kernel_variants<T, 0>(op);
+      return variants ? *variants : *find_kernel_variants<T, 1>(op);
+    } else {
+      throw std::logic_error("talu_cuda: this CUDA library was built for another dtype");
+    }
+  });
+}
+
 }  // namespace
 
 KernelInfo find_kernel(const KernelParams& params, const DeviceProperties& device) {
-  const KernelVariants variants =
-      visit_dtype(params.dtype, [&]<class T>(T) { return get_kernel_variants<T>(params.op); });
+  const KernelVariants variants = get_kernel_variants(params.op, params.dtype);
   if (suits_interleaved(params, variants.interleaved, device)) return variants.interleaved;
   return suits_planar(params, variants.planar) ? variants.planar : variants.scalar;
 }

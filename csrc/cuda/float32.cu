@@ -1,5 +1,3 @@
-#include "cuda/kernel.cuh"
+#include "cuda/instances.cuh"
 
-namespace talu::cuda {
-template KernelVariants get_kernel_variants<float>(OpKind);
-}  // namespace talu::cuda
+TALU_INSTANTIATE_KERNELS(float)

@@ -1,8 +1,7 @@
-// The kernel, which runs one block through the stages of a launch for any op. Each dtype's
-// instances are compiled in a file of their own, so that they build in parallel.
+// The kernel, which runs one block through the stages of a launch for any op.
 #pragma once
 
-#include "core/ops.h"
+#include "core/functor.h"
 #include "cuda/thread_loop.cuh"
 
 namespace talu::cuda {
@@ -77,22 +76,20 @@ KernelInfo make_kernel_info() {
           Op::kApplyWrites != 0};
 }
 
-template <class T>
-KernelVariants get_kernel_variants(OpKind op) {
-  return visit_op<Math<T>>(op, []<class Op>(Op) -> KernelVariants {
-    const KernelInfo scalar = make_kernel_info<Op, T, 1, Traversal::kPlanar>();
-    if constexpr (sizeof(T) == 8) {
-      // Arithmetic limits float64, so wider loads would only lengthen the build.
-      return {scalar, scalar, scalar};
-    } else {
-      // A planar pooling op loads two vectors at once, and an interleaved one has registers for the
-      // windows of only four channels.
-      constexpr int kFull = kVectorBytes / sizeof(T);
-      return {scalar,
-              make_kernel_info<Op, T, kIsPooling<Op> ? kFull / 2 : kFull, Traversal::kPlanar>(),
-              make_kernel_info<Op, T, kIsPooling<Op> ? 4 : kFull, Traversal::kInterleaved>()};
-    }
-  });
+template <class Op, class T>
+KernelVariants make_kernel_variants() {
+  const KernelInfo scalar = make_kernel_info<Op, T, 1, Traversal::kPlanar>();
+  if constexpr (sizeof(T) == 8) {
+    // Arithmetic limits float64, so wider loads would only lengthen the build.
+    return {scalar, scalar, scalar};
+  } else {
+    // A planar pooling op loads two vectors at once, and an interleaved one has registers for the
+    // windows of only four channels.
+    constexpr int kFull = kVectorBytes / sizeof(T);
+    return {scalar,
+            make_kernel_info<Op, T, kIsPooling<Op> ? kFull / 2 : kFull, Traversal::kPlanar>(),
+            make_kernel_info<Op, T, kIsPooling<Op> ? 4 : kFull, Traversal::kInterleaved>()};
+  }
 }
 
 }  // namespace talu::cuda
