@@ -214,6 +214,8 @@ def get_offload_hook(module: nn.Module) -> Any:
 BatchNormBase = _BatchNorm
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 torch_assert = torch._assert
+map_instances = tree_map_only
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # Whether they share a storage.
 
 _autograd: Any = torch._C._autograd
 _get_top_hooks = _autograd._top_saved_tensors_default_hooks

@@ -19,6 +19,7 @@ from .._torch_compat import (
     get_children,
     has_no_hooks,
     has_process_group,
+    is_alias,
     make_batch_norm,
 )
 from . import known_code, patterns
@@ -31,6 +32,7 @@ UNKNOWN_CODE = "was computed early, because other code runs before the TaLU"
 NO_PATTERN = "is part of a chain that matches no pattern"
 
 _CHAINS_OF_ONE_INPUT = (NORM, BIAS, f"{BIAS} -> {NORM}")
+_MAX_ITEM_COUNT = 8
 _NORMS_BY_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
 
@@ -70,15 +72,21 @@ class ChainBuilder:
         while self.pending:
             self.compute(self.pending[0], UNKNOWN_CODE)
         self.is_synchronizing = False
+        if self.recomputation is not None:
+            self.recomputation.clear()  # A write through `data` changes no version counter.
         return self.materialize(value) if type(value) is Deferred else value
 
     def read_operand(self, value: Any) -> Any:
         """Return ``value`` materialized, for an operation that calls its special methods."""
         if type(value) is Deferred:
             value = self.materialize(value)
-        if self.pending and not self.is_inert(value):
+        if (self.pending or self.recomputation) and not self.is_inert(value):
             self.flush()
         return value
+
+    def read_container(self, value: Any) -> Any:
+        """`read_operand` for a subscript or ``**``, which calls no method of the items."""
+        return value if type(value) in known_code.CONTAINER_TYPES else self.read_operand(value)
 
     # Extending chains.
 
@@ -88,12 +96,13 @@ class ChainBuilder:
             reason = patterns.prepare_activation(deferred, act) if is_matched else NO_PATTERN
             if reason is not None:
                 self.compute(deferred, reason)
-        elif act.inplace and not deferred.is_exclusive:
+        elif (act.inplace and not deferred.is_exclusive) or not deferred.value.is_floating_point():
             return None
         return self.extend(deferred, TALU, act)
 
     def defer_batch_norm(self, bn: Any, deferred: Deferred) -> Any:
-        _, _, running_mean, _, counter = get_batch_norm_state(bn)
+        weight, bias, mean, var, counter = get_batch_norm_state(bn)
+        statistics = (mean, var, counter) if bn.training and mean is not None else ()
         is_synchronized = type(bn) is nn.SyncBatchNorm and get_sync_group(bn) is not None
         if is_synchronized and self.is_compiling:
             return None  # Compiled code cannot follow one rank's hooks: all use the built-in op.
@@ -103,7 +112,8 @@ class ChainBuilder:
                 is_synchronized
                 or self.is_synchronizing
                 or other.chain not in _CHAINS_OF_ONE_INPUT
-                or (running_mean is not None and other.running_mean is running_mean)
+                or self.may_alias(other.statistics, (weight, bias, mean, var, counter))
+                or self.may_alias(statistics, _get_operands(other))
             ):
                 self.compute(other, UNKNOWN_CODE)
         if deferred.chain and not (
@@ -114,7 +124,7 @@ class ChainBuilder:
         is_counter_valid = counter is None or counter.dtype is torch.int64
         if not (is_counter_valid and self.prepare_batch_norm(deferred, bn)):
             return self.run_layer(patterns.call_batch_norm, bn, self.flush(deferred))
-        deferred.running_mean = running_mean
+        deferred.statistics = statistics
         self.is_synchronizing = is_synchronized
         return self.extend(deferred, NORM, bn)
 
@@ -201,6 +211,7 @@ class ChainBuilder:
     def extend(self, deferred: Deferred, step: str, operand: Any) -> Deferred:
         if not deferred.chain:
             self.pending.append(deferred)
+            deferred.builder = self
         deferred.chain = TRANSITIONS[deferred.chain][step]
         deferred.steps[step] = operand
         return deferred
@@ -216,18 +227,19 @@ class ChainBuilder:
                 deferred.value = self.run_chain(deferred, reason)
             finally:
                 deferred.chain, deferred.steps, deferred.shared_steps = "", {}, ()
-            deferred.is_exclusive, deferred.running_mean = True, None
+                deferred.builder = None
+            deferred.is_exclusive, deferred.statistics = True, ()
         return deferred.value
 
     # Small predicates and conversions.
 
     def is_tensor(self, value: Any) -> bool:
-        return type(value) is Deferred or type(value) in self.tensor_types
+        return type(value) is Deferred or self.is_dense(value)
 
     def read_input(self, value: Any) -> Any:
-        """Return a known operation's input as a `Deferred`, or None if it is not a tensor."""
+        """Return a known operation's input as a `Deferred`, or None if it is no dense tensor."""
         if type(value) is not Deferred:
-            if type(value) not in self.tensor_types:
+            if not self.is_dense(value):
                 return None
             value = Deferred(value, False)
         is_shared = not (value.chain or value.is_exclusive)
@@ -238,12 +250,13 @@ class ChainBuilder:
     def is_inert(self, value: Any) -> bool:
         """Whether reading ``value`` neither runs the user's code nor depends on a pending chain."""
         cls = type(value)
-        if cls is tuple or cls is list:
-            return all(self.is_inert(item) for item in value)
-        if cls is dict:
-            return self.is_inert([*value, *value.values()])
+        if cls in known_code.CONTAINER_TYPES:  # Only what is as small and flat as a shape.
+            return len(value) <= _MAX_ITEM_COUNT and all(
+                type(item) not in known_code.CONTAINER_TYPES and self.is_inert(item)
+                for item in ([*value, *value.values()] if cls is dict else value)
+            )
         if cls in self.tensor_types:
-            return not self.may_alias_statistics(value)
+            return self.is_dense(value) and not self.may_alias_statistics(value)
         return cls in known_code.INERT_TYPES
 
     def is_foreign_counter(self, tensor: Tensor) -> bool:
@@ -255,23 +268,27 @@ class ChainBuilder:
 
     # Everything that reads a tensor's shape or computes. `fusion_report` overrides these.
 
+    def is_dense(self, value: Any) -> bool:
+        return patterns.is_dense(value)
+
+    def may_alias(self, written: tuple[Any, ...], read: tuple[Any, ...]) -> bool:
+        return any(
+            self.is_compiling or is_alias(target, tensor)  # Dynamo cannot compare storages.
+            for target in written
+            for tensor in read
+            if target is not None and tensor is not None
+        )
+
     def may_alias_statistics(self, tensor: Tensor) -> bool:
         """Whether it may be a view of a buffer that a pending BatchNorm has yet to update."""
-        if tensor.requires_grad:
+        if self.is_compiling and tensor.requires_grad:  # Running statistics never do.
             return False
-        # Judged by the shape, since Dynamo cannot compare storages.
-        sizes = [
-            each.running_mean.numel() for each in self.pending if each.running_mean is not None
-        ]
-        return len(sizes) > 0 and (
-            not patterns.is_dense(tensor) or tensor.numel() <= max(sizes) or 0 in tensor.stride()
-        )
+        return any(self.may_alias(each.statistics, (tensor,)) for each in self.pending)
 
     def can_fold_bias(self, weight: Tensor, bias: Tensor, input: Tensor) -> bool:
         return (
             ("cuda" if input.is_cuda else "cpu" if input.is_cpu else None)
             in patterns.BIAS_FOLDING_DEVICE_TYPES
-            and patterns.is_dense(input)
             and input.dim() == weight.dim()
             and type(bias) in BASE_TENSOR_TYPES
             and type(weight) in BASE_TENSOR_TYPES
@@ -279,8 +296,7 @@ class ChainBuilder:
 
     def can_keep_layout(self, act: Any, input: Tensor) -> bool:
         return (
-            patterns.is_dense(input)
-            and patterns.has_standard_layout(input)
+            patterns.has_standard_layout(input)
             and patterns.is_alpha_on_channel_dim(act)
             and not (has_process_group() and patterns.is_sharded(act, input))
         )
@@ -291,8 +307,6 @@ class ChainBuilder:
     def prepare_batch_norm(self, deferred: Deferred, bn: Any) -> bool:
         """Give the input the layout of the built-in op's output. Return whether that succeeded."""
         input = deferred.value
-        if input.layout is not torch.strided:
-            return False
         shape = input.shape
         if len(shape) not in INPUT_RANKS.get(type(bn), _NORMS_BY_RANK):
             return False
@@ -334,6 +348,13 @@ def _was_never_hooked(hooked_modules: set[nn.Module], module: nn.Module) -> bool
     if not has_no_hooks(module):
         hooked_modules.add(module)
     return module not in hooked_modules
+
+
+def _get_operands(deferred: Deferred) -> tuple[Any, ...]:
+    """Return the tensors that one of `_CHAINS_OF_ONE_INPUT` reads."""
+    steps = deferred.steps
+    state = get_batch_norm_state(steps[NORM]) if NORM in steps else ()
+    return deferred.value, steps.get(BIAS), *state
 
 
 def _rank_operand(deferred: Deferred, step: str) -> int:

@@ -78,7 +78,8 @@ INERT_TYPES = NUMBER_TYPES | {
     *(str, NoneType, EllipsisType, range, slice, torch.Size, torch.dtype, torch.device),
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity),
 }
-_INERT_OWNER_TYPES = INERT_TYPES | BASE_TENSOR_TYPES | {list, tuple, dict, ModuleType}
+CONTAINER_TYPES = frozenset({list, tuple, dict})
+_INERT_OWNER_TYPES = INERT_TYPES | BASE_TENSOR_TYPES | CONTAINER_TYPES | {ModuleType, FunctionType}
 _INERT_ITERABLE_TYPES = frozenset({list, tuple, range, type({}.values()), type({}.items())})
 MODULE_GETATTR = nn.Module.__getattr__
 

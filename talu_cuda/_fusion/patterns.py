@@ -25,6 +25,7 @@ from .._torch_compat import (
     get_weight_and_bias,
     has_process_group,
     make_batch_norm_registries,
+    map_instances,
 )
 from ..functional import add_talu, gated_talu, talu
 
@@ -48,12 +49,15 @@ type Steps = dict[str, Any]
 class Deferred:
     """The result of applying ``steps`` to ``value``, not yet computed. One variable holds it.
 
+    ``value`` is a tensor for which `is_dense` holds.
+
     Attributes:
         chain: the names of the steps, joined as in `PATTERNS`.
         is_exclusive: whether ``value`` is a temporary that no other code can read or overwrite.
         shared_steps: the steps whose operand is not such a temporary.
         saved_input: a tensor that a layer upstream of ``value`` has saved for backward.
-        running_mean: the buffer of the `NORM` step, if it has one.
+        statistics: the buffers that the `NORM` step updates.
+        builder: the `ChainBuilder` in which the chain is pending.
     """
 
     def __init__(self, value: Any, is_exclusive: bool, saved_input: Any = None) -> None:
@@ -61,7 +65,35 @@ class Deferred:
         self.chain = ""
         self.steps: Steps = {}
         self.shared_steps: tuple[str, ...] = ()
-        self.running_mean: Any = None
+        self.statistics: tuple[Any, ...] = ()
+        self.builder: Any = None
+
+    # Rewritten code never calls the members below. They let a debugger read the variable.
+
+    def read_tensor(self) -> Tensor:
+        if self.builder is not None:
+            self.builder.flush()
+        self.is_exclusive = False
+        return self.value
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.read_tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_instances(cls, cls.read_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _delegate_to_tensor(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self.read_tensor(), name)(*args)
+
+
+_ARITHMETIC = ("neg", "add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "matmul")
+for _name in ("repr", "getitem", "lt", "le", "gt", "ge", *_ARITHMETIC):
+    setattr(Deferred, f"__{_name}__", _delegate_to_tensor(f"__{_name}__"))
 
 
 class FunctionalBatchNorm:
@@ -281,7 +313,7 @@ def match_operand(
     ``operand`` is the operator's left one, which decides the layout and may be overwritten.
     """
     input, steps = deferred.value, deferred.steps
-    if POOL in steps or not (is_dense(operand) and (NORM in steps or is_dense(input))):
+    if POOL in steps:
         return None
     dtype, shape = input.dtype, input.shape
     if not dtype.is_floating_point:

@@ -52,6 +52,7 @@ class Symbol:
 
     clone = __getitem__ = __neg__ = __invert__ = __matmul__ = __and__ = __or__ = derive_symbol
     __lt__ = __le__ = __gt__ = __ge__ = __contains__ = is_contiguous = derive_symbol
+    is_floating_point = derive_symbol
 
     def __iter__(self) -> Iterator["Symbol"]:
         yield Symbol()
@@ -191,8 +192,14 @@ class PredictingContext(RecordingContext):
     def run_steps(self, deferred: Deferred, reason: str | None) -> Symbol:
         return Symbol()
 
+    def is_dense(self, value: Any) -> bool:
+        return type(value) is Symbol
+
+    def may_alias(self, written: Any, read: Any) -> bool:
+        return any(target is tensor is not None for target in written for tensor in read)
+
     def may_alias_statistics(self, tensor: Any) -> bool:
-        is_updating = any(each.running_mean is not None for each in self.pending)
+        is_updating = any(each.statistics for each in self.pending)
         return is_updating and tensor.is_vector and not tensor.requires_grad
 
     def is_foreign_counter(self, tensor: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ type RecomputeFn = Callable[[], Tensor]
 class _Output:
     def __init__(self, tensor: Tensor, recompute_fn: RecomputeFn) -> None:
         self.reference, self.version = weakref.ref(tensor), get_version(tensor)
-        self.address, self.recompute_fn = tensor.data_ptr(), recompute_fn
+        self.recompute_fn = recompute_fn
 
     def pack(self, tensor: Tensor) -> RecomputeFn:
         base = get_view_base(tensor)
@@ -28,10 +28,13 @@ class _Output:
 
 
 class Recomputation:
-    """The outputs of one forward pass that can be recomputed."""
+    """The outputs that can be recomputed: those of fused ops since unknown code last ran."""
 
     def __init__(self) -> None:
         self._outputs: dict[int, _Output] = {}
+
+    def clear(self) -> None:
+        self._outputs.clear()
 
     def register_output(self, tensor: Tensor, recompute_fn: RecomputeFn) -> None:
         self._outputs[id(tensor)] = _Output(tensor, recompute_fn)
@@ -40,10 +43,6 @@ class Recomputation:
         """Note that another op saves ``tensor``, so that recomputing it would free nothing."""
         if (output := self._find_output(tensor)) is not None:
             output.recompute_fn = save_tensor(tensor)
-
-    def discard_output(self, tensor: Tensor) -> None:
-        """Note that ``tensor`` may be overwritten without a change of its version."""
-        self._outputs.pop(id(get_view_base(tensor)), None)
 
     def call_with_handles(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call ``function``, which overwrites no argument and saves a handle for a known one."""
@@ -59,10 +58,7 @@ class Recomputation:
         output = self._outputs.get(id(tensor))
         if output is None or output.reference() is not tensor:
             return None
-        tensor = cast(Tensor, tensor)
-        # Assigning to `data` changes the address, but not the version.
-        is_unchanged = get_version(tensor) == output.version and tensor.data_ptr() == output.address
-        return output if is_unchanged else None
+        return output if get_version(tensor) == output.version else None
 
 
 def _unpack(recompute_fn: RecomputeFn) -> Tensor:

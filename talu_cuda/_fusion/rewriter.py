@@ -36,7 +36,7 @@ _OPERATOR_NAMES = {
 }
 # These run unknown code only through an operand's special methods.
 _OPERAND_READERS = (
-    *(ast.Subscript, ast.Slice, ast.Compare, ast.UnaryOp, ast.BoolOp),
+    *(ast.Slice, ast.Compare, ast.UnaryOp, ast.BoolOp),
     *(ast.JoinedStr, ast.FormattedValue, ast.Starred),
 )
 _FRAME_READERS = frozenset(
@@ -247,6 +247,9 @@ class _Rewriter:
                 return self.rewrite_children(node, "materialize")  # A bool is inert.
             case ast.Tuple() | ast.List() | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
                 self.rewrite_children(node, "materialize")
+            case ast.Subscript(owner, index):
+                node.value = self.rewrite(owner, "read_container")
+                node.slice = self.rewrite_child(index, "read_operand")
             case _ if isinstance(node, _OPERAND_READERS):
                 self.rewrite_children(node, "read_operand")
             case _:
@@ -304,7 +307,7 @@ class _Rewriter:
             for each in node.args
         ]
         for keyword in node.keywords:
-            method = "materialize" if keyword.arg else "read_operand"
+            method = "materialize" if keyword.arg else "read_container"
             keyword.value = self.rewrite(keyword.value, method)
         # Unknown code is called from the user's frame, which warnings and graph breaks refer to.
         pop = make_context_call("stack.pop", node)

@@ -58,15 +58,15 @@ class Context(ChainBuilder):
 
     def get_attribute(self, owner: Any, name: str) -> Any:
         cls: Any = type(owner)
-        if name == "data" and self.recomputation is not None and self.is_tensor(owner):
-            self.recomputation.discard_output(self.materialize(owner))
         if cls is Deferred:
             if name not in known_code.METADATA_ATTRIBUTES:
                 return getattr(self.materialize(owner), name)
             is_changed = name in ("shape", "dtype") and owner.chain not in (BIAS, NORM)
             return getattr(self.compute(owner, SECOND_READER) if is_changed else owner.value, name)
         is_parent_attribute = cls is self.parent_class and not hasattr(cls, name)
-        if self.pending and not (is_parent_attribute or known_code.is_inert_attribute(owner, name)):
+        if (self.pending or self.recomputation) and not (
+            is_parent_attribute or known_code.is_inert_attribute(owner, name)
+        ):
             self.flush()
         return getattr(owner, name)
 
@@ -127,7 +127,7 @@ class Context(ChainBuilder):
             result = self.run_operator(function, left, right)
         else:
             result = self.recomputation.call_with_handles(function, left, right)
-        if is_new and type(result) in self.tensor_types:
+        if is_new and self.is_dense(result):
             types = self.tensor_types | known_code.NUMBER_TYPES
             if type(left) in types and type(right) in types:
                 return Deferred(result, True, saved_input)
@@ -200,7 +200,8 @@ class Context(ChainBuilder):
             self.flush()
         args = self.materialize_arguments(args, False)
         if is_pure:
-            self.read_operand((*args, *kwargs.values()))
+            for argument in (*args, *kwargs.values()):
+                self.read_operand(argument)
         self.stack += (kwargs, args, function)
         return False
 
@@ -221,7 +222,7 @@ class Context(ChainBuilder):
             self.flush()
         input = self.compute(deferred, None)
         output = self.run_layer(type(layer).forward, layer, input)
-        if type(output) not in self.tensor_types:
+        if not self.is_dense(output):
             return output
         saved_input = deferred.saved_input
         if not deferred.is_exclusive and type(layer) is nn.Linear and layer.weight.requires_grad:
@@ -253,7 +254,7 @@ class Context(ChainBuilder):
         if not args:
             return None
         if function is F.max_pool2d and type(args[0]) is Deferred:
-            settings = self.read_operand(self.materialize_arguments(args[1:], False))
+            settings = [self.read_operand(each) for each in args[1:]]
             if self.defer_pooling(args[0], *settings, **kwargs):
                 return args[0]
         elif function is F.batch_norm and self.is_tensor(args[0]):

@@ -1,24 +1,49 @@
+import os
 from collections import Counter
 
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from talu_cuda._fusion import patterns
+
+# What may run beside a fused kernel: views, casts, and copies of its operands.
+COPY_OPERATORS = {
+    "aten::clone",
+    "aten::_to_copy",
+    "aten::empty_like",
+    "aten::empty_strided",
+    "aten::copy_",
+}
+
+
+class OperatorRecorder(TorchDispatchMode):
+    """Lists the namespace of each operator that computes something."""
+
+    def __init__(self):
+        super().__init__()
+        self.namespaces = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function.is_view and function._schema.name not in COPY_OPERATORS:
+            self.namespaces.append(function.namespace)
+        return function(*args, **(kwargs or {}))
 
 
 @pytest.fixture
 def fused_call_counts(monkeypatch):
-    """Counts the fused ops that run, by pattern."""
-    counts = Counter()
+    """Counts, by pattern, the chains that ran as one native kernel and no other operator."""
+    counts, run_chain = Counter(), patterns.run_chain
+    has_kernels = os.environ["TALU_BACKEND"] == "native"
 
-    def count_calls(pattern, runner):
-        def run_counted(*args):
-            counts[pattern] += 1
-            return runner(*args)
+    def run_and_count(deferred, *args):
+        with OperatorRecorder() as recorder:
+            output = run_chain(deferred, *args)
+        is_one_kernel = recorder.namespaces == ["talu_cuda"] or not has_kernels
+        if deferred.chain in patterns.PATTERNS and is_one_kernel:
+            counts[deferred.chain] += 1
+        return output
 
-        return run_counted
-
-    for pattern, runner in patterns.PATTERNS.items():
-        monkeypatch.setitem(patterns.PATTERNS, pattern, count_calls(pattern, runner))
+    monkeypatch.setattr(patterns, "run_chain", run_and_count)
     return counts
 
 

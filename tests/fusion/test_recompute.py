@@ -12,7 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from talu_cuda import TaLU, fuse
 from talu_cuda._fusion import patterns
 
-from .support import make_fused_and_unfused, make_images, make_network, make_parent
+from .support import (
+    assert_same_step,
+    make_fused_and_unfused,
+    make_images,
+    make_network,
+    make_parent,
+)
 from .test_patterns import Chain
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -81,6 +87,42 @@ def test_version_check_still_raises(name):
         (x if name == "input" else model[2].weight).add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(loss, model[2].weight)
+
+
+def clamp_data(x):
+    x.data.clamp_(-0.1, 0.1)
+    return x
+
+
+class Clamping:
+    """Overwrites ``tensor`` from a property and from a special method."""
+
+    tensor = None
+
+    @property
+    def scale(self):
+        return clamp_data(self.tensor).numel()
+
+    def __bool__(self):
+        return self.scale > 0
+
+
+@pytest.mark.parametrize("writer", ["function", "hook", "property", "special method"])
+def test_output_that_unknown_code_overwrote_through_data_is_saved(writer):
+    def forward(self, x):
+        state = Clamping()
+        state.tensor = out = self.act(self.bn(x))
+        if writer == "function":
+            out = clamp_data(out)
+        elif writer == "hook":
+            out = self.identity(out)
+        elif (state.scale if writer == "property" else state) and x.dim() == 0:
+            return x
+        return self.conv(out)
+
+    model = make_parent(forward)
+    model.identity.register_forward_pre_hook(lambda module, args: clamp_data(args[0]))
+    assert_same_step(*make_fused_and_unfused(model, recompute=True), make_images())
 
 
 @pytest.mark.parametrize("method", ["item", "data", "data of a view", "data assignment"])
