@@ -14,7 +14,8 @@ struct BatchNorm : Functor {
   static TALU_KERNEL_INLINE void load_forward_constants(const KernelParams& params, int64_t channel,
                                                         Scalar* constants) {
     if (!params.stats) return load_parameters(params, channel, constants);
-    constants[kAlpha] = load_channel<Math>(params.alpha, channel, params.alpha_value);
+    const int64_t index = params.alpha.stride ? get_parameter_index(params, channel) : 0;
+    constants[kAlpha] = load_channel<Math>(params.alpha, index, params.alpha_value);
     constants[kMeanHi] = stat_at(params, kMeanHiRow, channel);
     constants[kScale] = stat_at(params, kScaleRow, channel);
     constants[kBias] = stat_at(params, kBiasRow, channel);
@@ -32,8 +33,8 @@ struct BatchNorm : Functor {
   static TALU_KERNEL_INLINE void prepare_stats(const KernelParams& params, int64_t channel,
                                                Scalar* constants) {
     if (!(params.stages & kFinalize)) return load_forward_constants(params, channel, constants);
-    const bool has_samples = params.stages & kReduce && params.geometry.size() > 0;
-    const Scalar shift = has_samples ? sample_median(params, channel) : 0;
+    const bool has_values = params.stages & kReduce && params.geometry.size() > 0;
+    const Scalar shift = has_values ? sample_median(params, channel) : 0;
     load_parameters(params, channel, constants);
     constants[kMeanHi] = shift;
   }
@@ -105,14 +106,17 @@ struct BatchNorm : Functor {
       store_channel<Math>(params.grad_weight, channel, grad_weight);
       if (params.sync_buffer) store_sync_buffer(params, channel, count, grad_bias, grad_weight);
     }
-    set_grad_constants(count, grad_bias, grad_weight, constants);
+    set_grad_constants(-constants[kScale] / count, grad_bias, grad_weight, constants);
   }
 
   // The same constants, from the sums that an earlier call left in the sync buffer.
   static TALU_KERNEL_INLINE void load_grad_constants(const KernelParams& params, int64_t channel,
                                                      Scalar* constants) {
-    set_grad_constants(sync_buffer_at(params, 0, channel), sync_buffer_at(params, 1, channel),
-                       sync_buffer_at(params, 2, channel), constants);
+    // A group's merged sums include each channel's scale.
+    const double scale = params.parameter_count ? 1 : constants[kScale];
+    set_grad_constants(-scale / sync_buffer_at(params, 0, channel),
+                       sync_buffer_at(params, 1, channel), sync_buffer_at(params, 2, channel),
+                       constants);
   }
 
   // The part of x's gradient that flows through the batch mean and variance.
@@ -121,17 +125,23 @@ struct BatchNorm : Functor {
   }
 
  private:
-  static TALU_KERNEL_INLINE void load_parameters(const KernelParams& params, int64_t channel,
-                                                 Scalar* constants) {
-    constants[kMeanHi] = 0;
-    constants[kAlpha] = load_channel<Math>(params.alpha, channel, params.alpha_value);
-    constants[kScale] = load_channel<Math>(params.weight, channel, 1);
-    constants[kBias] = load_channel<Math>(params.bias, channel);
+  // In 32 bits, since a 64-bit division is slow on both devices.
+  static TALU_KERNEL_INLINE int64_t get_parameter_index(const KernelParams& params,
+                                                        int64_t channel) {
+    return params.parameter_count ? uint32_t(channel) % uint32_t(params.parameter_count) : channel;
   }
 
-  static TALU_KERNEL_INLINE void set_grad_constants(double count, double grad_bias,
+  static TALU_KERNEL_INLINE void load_parameters(const KernelParams& params, int64_t channel,
+                                                 Scalar* constants) {
+    const int64_t index = get_parameter_index(params, channel);
+    constants[kMeanHi] = 0;
+    constants[kAlpha] = load_channel<Math>(params.alpha, index, params.alpha_value);
+    constants[kScale] = load_channel<Math>(params.weight, index, 1);
+    constants[kBias] = load_channel<Math>(params.bias, index);
+  }
+
+  static TALU_KERNEL_INLINE void set_grad_constants(double coefficient, double grad_bias,
                                                     double grad_weight, Scalar* constants) {
-    const double coefficient = -constants[kScale] / count;
     const double grad_scale = coefficient * grad_weight * constants[kInvStd];
     constants[kGradScale] = Scalar(grad_scale);
     constants[kGradBias] = Scalar(coefficient * grad_bias - grad_scale * constants[kMeanLo]);
@@ -139,12 +149,12 @@ struct BatchNorm : Functor {
 
   static TALU_KERNEL_INLINE Scalar& stat_at(const KernelParams& params, StatsRow row,
                                             int64_t channel) {
-    return static_cast<Scalar*>(params.stats)[row * params.geometry.channels + channel];
+    return static_cast<Scalar*>(params.stats)[row * params.count_channels() + channel];
   }
 
   static TALU_KERNEL_INLINE double& sync_buffer_at(const KernelParams& params, int row,
                                                    int64_t channel) {
-    return params.sync_buffer[row * params.geometry.channels + channel];
+    return params.sync_buffer[row * params.count_channels() + channel];
   }
 
   static TALU_KERNEL_INLINE void store_sync_buffer(const KernelParams& params, int64_t channel,
@@ -160,17 +170,19 @@ struct BatchNorm : Functor {
   static TALU_KERNEL_INLINE Scalar sample_median(const KernelParams& params, int64_t channel) {
     const auto [outer, channels, inner] = params.geometry;
     const ChannelArray input{params.operands[kInput], 1, Math::kDtype};
-    Scalar samples[5];
+    const int64_t sample = params.sample_count > 1 ? uint32_t(channel) / uint32_t(channels) : 0;
+    channel -= sample * channels;
+    Scalar values[5];
     TALU_UNROLL
     for (int i = 0; i < 5; ++i) {
-      const int64_t row = outer * (113 + 199 * i) >> 10;
+      const int64_t row = sample * outer + (outer * (113 + 199 * i) >> 10);
       const int64_t column = inner * ((331 + 421 * i) % 1024) >> 10;
-      samples[i] = load_channel<Math>(input, (row * channels + channel) * inner + column);
+      values[i] = load_channel<Math>(input, (row * channels + channel) * inner + column);
     }
     // The minimum and the maximum of four cannot be the median of five.
-    const Scalar low = max(min(samples[0], samples[1]), min(samples[2], samples[3]));
-    const Scalar high = min(max(samples[0], samples[1]), max(samples[2], samples[3]));
-    return max(min(low, high), min(max(low, high), samples[4]));
+    const Scalar low = max(min(values[0], values[1]), min(values[2], values[3]));
+    const Scalar high = min(max(values[0], values[1]), max(values[2], values[3]));
+    return max(min(low, high), min(max(low, high), values[4]));
   }
 
   static TALU_KERNEL_INLINE Scalar min(Scalar a, Scalar b) { return a < b ? a : b; }

@@ -227,7 +227,7 @@ struct TaluNormBackwardElemt : TaluNorm<Math> {
   }
 
   static TALU_KERNEL_INLINE void reduce(const Value* constants, Value* elements, Value* sums) {
-    const TaluAt<Math> talu(elements[kInput] + constants[kInputBias], constants[kAlpha]);
+    const TaluTerms<Math> talu(elements[kInput] + constants[kInputBias], constants[kAlpha]);
     // In eval mode kGradScale is 0, and an infinite activation must not turn the product into NaN.
     const Value through_stats = Math::if_equal(constants[kGradScale], Value{}, constants[kGradBias],
                                                Base::grad_through_stats(constants, talu.output()));

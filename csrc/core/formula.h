@@ -23,11 +23,11 @@ TALU_KERNEL_INLINE Value talu_forward(Value x, Value alpha) {
 
 // TaLU at one point, for a backward pass.
 template <class Math, class Value = typename Math::Value>
-struct TaluAt {
+struct TaluTerms {
   Value x, alpha;
   typename Math::TanhAndSech terms;
 
-  TALU_KERNEL_INLINE TaluAt(Value x, Value alpha)
+  TALU_KERNEL_INLINE TaluTerms(Value x, Value alpha)
       : x(x), alpha(alpha), terms(Math::tanh_and_sech(x)) {}
 
   // To the accuracy of the gradients: it may differ from talu_forward in the last bits.
@@ -49,7 +49,7 @@ struct TaluAt {
 
 template <class Math, class Value>
 TALU_KERNEL_INLINE Value talu_backward(Value x, Value grad, Value alpha, Value& grad_alpha) {
-  return TaluAt<Math>(x, alpha).backward(grad, grad_alpha);
+  return TaluTerms<Math>(x, alpha).backward(grad, grad_alpha);
 }
 
 }  // namespace talu

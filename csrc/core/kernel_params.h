@@ -154,6 +154,12 @@ struct KernelParams {
   unsigned stages = kAllStages;
   void* operands[kNumOperands] = {};
 
+  // The operands hold this many tensors of the geometry back to back, each with sums of its own.
+  // The loops pass an op the channel sample * geometry.channels + channel. Dense operands only.
+  int64_t sample_count = 1;
+  // For GroupNorm, whose channels are (sample, channel): the length of alpha, weight and bias.
+  int64_t parameter_count = 0;
+
   Gap gaps[kMaxGaps];  // Of the op's kStridedOperands. All other operands are dense.
 
   // `input_bias` is added to the input of a BatchNorm op, in either order.
@@ -176,9 +182,12 @@ struct KernelParams {
   // [kSyncBufferRows, channels]. kFinalize writes it after kReduce, or reads it instead of kReduce.
   double* sync_buffer = nullptr;
 
+  // The columns of `stats` and `sync_buffer`.
+  TALU_INLINE int64_t count_channels() const { return sample_count * geometry.channels; }
+
   // If so the loop sums alpha's gradient, since an op finalizes one channel at a time.
   TALU_INLINE bool sums_alpha_across_channels() const {
-    return grad_alpha.data && grad_alpha.stride == 0 && geometry.channels > 1;
+    return grad_alpha.data && grad_alpha.stride == 0 && count_channels() > 1;
   }
 };
 

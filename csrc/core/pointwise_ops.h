@@ -92,7 +92,7 @@ struct GatedBackward : PointwiseBackward<Math, Addend::kNone> {
 
   static TALU_KERNEL_INLINE void reduce(const Value* constants, Value* elements, Value* sums) {
     const Value grad = elements[kGrad];
-    const TaluAt<Math> talu(elements[kInput], constants[kAlpha]);
+    const TaluTerms<Math> talu(elements[kInput], constants[kAlpha]);
     elements[kGradInput] = talu.backward(grad * elements[kOther], sums[kAlphaSum]);
     elements[kGradOther] = grad * talu.output();
   }

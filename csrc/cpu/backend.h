@@ -11,7 +11,7 @@
 #include <arm_neon.h>
 #endif
 
-#include "core/kernel_params.h"
+#include "core/group_norm.h"
 
 namespace talu::cpu {
 
@@ -22,12 +22,15 @@ using ParallelFor = void (*)(int64_t count, int64_t grain,
 
 namespace baseline {
 void run(const KernelParams& params, ParallelFor parallel_for);
-}
+void merge_groups(const GroupParams& params);
+}  // namespace baseline
 namespace avx2 {
 void run(const KernelParams& params, ParallelFor parallel_for);
-}
+void merge_groups(const GroupParams& params);
+}  // namespace avx2
 namespace avx512 {
 void run(const KernelParams& params, ParallelFor parallel_for);
-}
+void merge_groups(const GroupParams& params);
+}  // namespace avx512
 
 }  // namespace talu::cpu

@@ -1,4 +1,4 @@
-// The entry point. Included once per instruction set.
+// The entry points. Included once per instruction set.
 #pragma once
 
 #include "cpu/scheduler.h"
@@ -11,7 +11,7 @@ void run_typed(const KernelParams& params, ParallelFor parallel_for) {
 }
 
 void run(const KernelParams& params, ParallelFor parallel_for) {
-  if (params.geometry.channels == 0) return;
+  if (params.count_channels() == 0) return;
   // The pre-activation's gradient is stored in grad_input between the passes.
   if (params.op == OpKind::kNormTaluBackward) {
     KernelParams storing = params;
@@ -20,6 +20,16 @@ void run(const KernelParams& params, ParallelFor parallel_for) {
     return run(storing, parallel_for);
   }
   visit_dtype(params.dtype, [&](auto type) { run_typed<decltype(type)>(params, parallel_for); });
+}
+
+void merge_groups(const GroupParams& params) {
+  struct OneLane {
+    int index = 0, count = 1;
+    double sum(double value) const { return value; }
+  };
+  for (int64_t task = 0; task < params.count_tasks(); ++task) {
+    run_group_task<Math<float>>(params, task, OneLane{});
+  }
 }
 
 }  // namespace talu::cpu::TALU_ISA

@@ -47,25 +47,26 @@ class Scheduler {
         partition_(params.geometry, Math::kBlockSize,
                    op_.has_strided_operands ? kStagingElements
                                             : Tile<Math>::get_max_columns(params.geometry.inner)),
+        group_count_(params.sample_count * partition_.group_count),
         reduces_(op_.reduce.kernel && params.stages & kReduce),
         finalizes_(op_.finalize && params.stages & kFinalize),
         applies_(op_.apply.kernel && params.stages & kApply),
         constants_per_group_(op_.constant_count * partition_.group_channels),
         partials_per_task_(op_.reduce.sum_count * partition_.group_channels),
         partials_per_group_(partials_per_task_ * partition_.tasks_per_group),
-        channel_cost_(partition_.channels * kCostPerChannel),
-        pass_cost_(partition_.size * (op_.has_strided_operands ? 2 : 1)),
-        alpha_sums_(params.sums_alpha_across_channels() ? partition_.group_count : 0) {}
+        channel_cost_(params.count_channels() * kCostPerChannel),
+        pass_cost_(params.sample_count * partition_.size * (op_.has_strided_operands ? 2 : 1)),
+        alpha_sums_(params.sums_alpha_across_channels() ? group_count_ : 0) {}
 
   void run() const {
     // Both schedules give the same results.
-    if (partition_.tasks_per_group == 1 || partition_.group_count >= kMinIndependentGroups) {
+    if (partition_.tasks_per_group == 1 || group_count_ >= kMinIndependentGroups) {
       run_group_by_group();
     } else {
       run_stage_by_stage();
     }
     if (finalizes_ && params_.sums_alpha_across_channels()) {
-      sum_rows(alpha_sums_.data(), partition_.group_count, 1);
+      sum_rows(alpha_sums_.data(), group_count_, 1);
       store_channel<Math>(params_.grad_alpha, 0, alpha_sums_.data()[0]);
     }
   }
@@ -81,38 +82,40 @@ class Scheduler {
 
   // With its tables: one of constants, and one of partial sums per task.
   struct Group {
-    int64_t index;
+    int64_t index, sample, index_in_sample;
     Scalar* constants;
     double* partials;
   };
 
+  Group make_group(int64_t index, Scalar* constants, double* partials) const {
+    const int64_t sample = params_.sample_count > 1 ? index / partition_.group_count : 0;
+    return {index, sample, index - sample * partition_.group_count, constants, partials};
+  }
+
   // One parallel region, in which a group's second pass finds its elements in the cache.
   void run_group_by_group() const {
     const int64_t task_count = partition_.tasks_per_group;
-    run_parallel(partition_.group_count, channel_cost_ + pass_cost_,
-                 [&](int64_t begin, int64_t end) {
-                   const ConstantScratch constants(constants_per_group_);
-                   const PartialScratch partials(partials_per_group_);
-                   for (Group group{begin, constants.data(), partials.data()}; group.index < end;
-                        ++group.index) {
-                     prepare(group);
-                     for (int64_t i = 0; reduces_ && i < task_count; ++i)
-                       run_task(op_.reduce, group, i);
-                     if (finalizes_) finalize(group);
-                     for (int64_t i = 0; applies_ && i < task_count; ++i)
-                       run_task(op_.apply, group, i);
-                   }
-                 });
+    run_parallel(group_count_, channel_cost_ + pass_cost_, [&](int64_t begin, int64_t end) {
+      const ConstantScratch constants(constants_per_group_);
+      const PartialScratch partials(partials_per_group_);
+      for (int64_t index = begin; index < end; ++index) {
+        const Group group = make_group(index, constants.data(), partials.data());
+        prepare(group);
+        for (int64_t i = 0; reduces_ && i < task_count; ++i) run_task(op_.reduce, group, i);
+        if (finalizes_) finalize(group);
+        for (int64_t i = 0; applies_ && i < task_count; ++i) run_task(op_.apply, group, i);
+      }
+    });
   }
 
   // For too few groups to occupy the threads.
   __attribute__((noinline)) void run_stage_by_stage() const {
-    const int64_t group_count = partition_.group_count, task_count = partition_.tasks_per_group;
+    const int64_t group_count = group_count_, task_count = partition_.tasks_per_group;
     const ConstantScratch constants(group_count * constants_per_group_);
     const PartialScratch partials(group_count * partials_per_group_);
     const auto get_group = [&](int64_t index) {
-      return Group{index, constants.data() + index * constants_per_group_,
-                   partials.data() + index * partials_per_group_};
+      return make_group(index, constants.data() + index * constants_per_group_,
+                        partials.data() + index * partials_per_group_);
     };
     const auto run_pass = [&](const PassInfo<Math>& pass, bool reversed) {
       run_parallel(group_count * task_count, pass_cost_, [&](int64_t begin, int64_t end) {
@@ -143,14 +146,14 @@ class Scheduler {
   }
 
   void prepare(const Group& group) const {
-    op_.prepare(params_, count_channels(group), make_table(group, group.constants));
+    op_.prepare(params_, count_channels(group), make_table(group, group.constants, group.sample));
   }
 
   __attribute__((noinline)) void run_task(const PassInfo<Math>& pass, const Group& group,
                                           int64_t task) const {
-    TaskRunner<Math>(params_, partition_, pass, make_table(group, group.constants),
-                     make_table(group, group.partials + task * partials_per_task_))
-        .run(partition_.get_region(group.index, task));
+    TaskRunner<Math>(params_, partition_, pass, group.sample, make_table(group, group.constants, 0),
+                     make_table(group, group.partials + task * partials_per_task_, 0))
+        .run(partition_.get_region(group.index_in_sample, task));
   }
 
   __attribute__((noinline)) void finalize(const Group& group) const {
@@ -160,8 +163,8 @@ class Scheduler {
     } else {
       for (int64_t i = 0; i < partials_per_task_; ++i) totals[i] = 0;
     }
-    op_.finalize(params_, count_channels(group), make_table(group, group.constants),
-                 make_table(group, totals));
+    op_.finalize(params_, count_channels(group), make_table(group, group.constants, group.sample),
+                 make_table(group, totals, group.sample));
     if (params_.sums_alpha_across_channels()) {
       static_assert(kAlphaSum == 0);
       sum_rows(totals, count_channels(group), 1);
@@ -171,18 +174,20 @@ class Scheduler {
 
   int64_t count_channels(const Group& group) const {
     return min(partition_.group_channels,
-               partition_.channels - group.index * partition_.group_channels);
+               partition_.channels - group.index_in_sample * partition_.group_channels);
   }
 
   template <class T>
-  ChannelTable<T> make_table(const Group& group, T* data) const {
-    return {data, group.index * partition_.group_channels, partition_.group_channels};
+  ChannelTable<T> make_table(const Group& group, T* data, int64_t sample) const {
+    return {data, sample * partition_.channels + group.index_in_sample * partition_.group_channels,
+            partition_.group_channels};
   }
 
   const KernelParams& params_;
   const OpInfo<Math> op_;
   const ParallelFor parallel_for_;
   const Partition partition_;
+  const int64_t group_count_;  // Over all samples.
   const bool reduces_, finalizes_, applies_;
   const int64_t constants_per_group_, partials_per_task_, partials_per_group_;
   const int64_t channel_cost_, pass_cost_;

@@ -20,12 +20,13 @@ class TaskRunner {
   using T = typename Math::Storage;
   using Scalar = typename Math::Scalar;
 
-  // The tables are those of the task's group.
+  // The tables are those of the task's group, and count the channels within `sample`.
   TaskRunner(const KernelParams& params, const Partition& partition, const PassInfo<Math>& pass,
-             ChannelTable<Scalar> constants, ChannelTable<double> partials)
+             int64_t sample, ChannelTable<Scalar> constants, ChannelTable<double> partials)
       : params_(params),
         partition_(partition),
         pass_(pass),
+        sample_offset_(sample * partition.size),
         constants_(constants),
         partials_(partials),
         layout_(params.gaps) {}
@@ -53,7 +54,9 @@ class TaskRunner {
   using Buffers = T[kNumOperands * kBufferStride];
 
   int64_t get_index(int64_t row, int64_t column) const { return row * partition_.columns + column; }
-  T* get_operand(int operand) const { return static_cast<T*>(params_.operands[operand]); }
+  T* get_operand(int operand) const {
+    return static_cast<T*>(params_.operands[operand]) + sample_offset_;
+  }
 
   void run_region(Region region) const {
     if (region.row_count <= 0 || region.column_count <= 0) return;
@@ -205,6 +208,7 @@ class TaskRunner {
   const KernelParams& params_;
   const Partition& partition_;
   const PassInfo<Math>& pass_;
+  const int64_t sample_offset_;
   const ChannelTable<Scalar> constants_;
   const ChannelTable<double> partials_;
   const StridedLayout layout_;
