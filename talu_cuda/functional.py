@@ -13,22 +13,16 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from . import reference
-from ._ops.batch_norm_dispatch import run_kernels
-from ._ops.dispatch import (
-    call_kernel,
-    have_same_shape_and_dtype,
-    promote_and_broadcast,
-    select_backend,
-)
-from ._ops.jagged import is_jagged, run_on_jagged
-from ._ops.pointwise import (
-    check_add_talu,
-    check_bias_talu,
+from ._ops.chain import ABSENT, BATCH, GROUP, RUNNING, TALU_FIRST, Chain, Norm
+from ._ops.chain_checks import (
+    ARGUMENT_ERRORS,
     check_forward_backward,
-    check_gated_talu,
-    check_talu,
     check_talu_inplace,
+    explain_error,
 )
+from ._ops.dispatch import select_backend
+from ._ops.jagged import is_jagged, run_on_jagged
+from ._ops.runner import call_pointwise, run_kernels
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -39,6 +33,7 @@ __all__ = [
     "bias_talu",
     "forward_backward",
     "gated_talu",
+    "group_norm_talu",
     "talu",
     "talu_batch_norm",
 ]
@@ -55,10 +50,10 @@ def talu(input: Tensor, alpha: Tensor | float = 1.0, inplace: bool = False, dim:
             return run_on_jagged(talu, input, alpha, inplace, dim)
         return _run_reference(talu, reference.talu, input, alpha, inplace, dim)
     if not inplace:
-        return call_kernel(native.talu, check_talu, (input,), alpha, (dim,))
+        return call_pointwise(native, input, None, ABSENT, alpha, dim)
     if is_dynamo_compiling():
         return input.copy_(talu(input.clone(), alpha, False, dim))
-    return call_kernel(native.talu_, check_talu_inplace, (input,), alpha, (dim,))
+    return _call_kernel(native.talu_, check_talu_inplace, (input,), alpha, dim)
 
 
 def forward_backward(
@@ -73,28 +68,25 @@ def forward_backward(
         return _run_reference(
             forward_backward, reference.forward_backward, input, grad_output, alpha, dim
         )
-    return call_kernel(
-        native.forward_backward, check_forward_backward, (input, grad_output), alpha, (dim,)
+    return _call_kernel(
+        native.forward_backward, check_forward_backward, (input, grad_output), alpha, dim
     )
 
 
 def bias_talu(input: Tensor, bias: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
     """``talu(input + bias)``, with one bias per channel along ``dim``, in ``input``'s dtype."""
-    native = select_backend("bias_talu", input, alpha, (bias,))
-    if native is None or bias is None:
-        return _run_reference(bias_talu, reference.bias_talu, input, bias, alpha, dim)
-    return call_kernel(native.bias_talu, check_bias_talu, (input, bias), alpha, (dim,))
+    output = None if bias is None else run_kernels(input, Chain(alpha, dim, bias))
+    if output is not None:
+        return output
+    return _run_reference(bias_talu, reference.bias_talu, input, bias, alpha, dim)
 
 
 def add_talu(input: Tensor, other: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
     """``talu(input + other)``. The two tensors broadcast and promote as they do under ``+``."""
-    native = select_backend("add_talu", input, alpha, (other,))
-    if native is None or other is None:
-        return _run_reference(add_talu, reference.add_talu, input, other, alpha, dim)
-    if not have_same_shape_and_dtype(input, other) or other.dim() == 0:
-        check_add_talu(input, other, alpha, dim)
-        input, other = promote_and_broadcast(input, other)
-    return call_kernel(native.add_talu, check_add_talu, (input, other), alpha, (dim,))
+    output = None if other is None else run_kernels(input, Chain(alpha, dim, None, None, other))
+    if output is not None:
+        return output
+    return _run_reference(add_talu, reference.add_talu, input, other, alpha, dim)
 
 
 def batch_norm_talu(
@@ -118,20 +110,11 @@ def batch_norm_talu(
     statistics a cumulative average over that count, and the batch statistics are those of all
     the ranks in ``process_group``.
     """
-    output = run_kernels(
-        input,
-        residual,
-        weight,
-        bias,
-        running_mean,
-        running_var,
-        num_batches_tracked,
-        alpha,
-        training,
-        momentum,
-        eps,
-        process_group,
+    state = (running_mean, running_var, num_batches_tracked, momentum)
+    norm = Norm(
+        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
     )
+    output = run_kernels(input, Chain(alpha, 1, None, norm, residual))
     if output is not None:
         return output
     return _run_reference(
@@ -160,10 +143,11 @@ def talu_batch_norm(
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """``F.batch_norm(talu(input, alpha), ...)``. The arguments are as in `batch_norm_talu`."""
-    state = (weight, bias, running_mean, running_var, num_batches_tracked)
-    output = run_kernels(
-        input, None, *state, alpha, training, momentum, eps, process_group, None, True
+    state = (running_mean, running_var, num_batches_tracked, momentum)
+    norm = Norm(
+        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
     )
+    output = run_kernels(input, Chain(alpha, norm=norm, order=TALU_FIRST))
     if output is not None:
         return output
     return _run_reference(
@@ -176,21 +160,60 @@ def talu_batch_norm(
     )
 
 
+def group_norm_talu(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    alpha: Tensor | float = 1.0,
+) -> Tensor:
+    """``talu(F.group_norm(input, ...), alpha)``. With a group per channel it is InstanceNorm.
+
+    The result has ``input``'s dtype and, if each sample is dense in memory, its layout.
+    """
+    if type(num_groups) is not bool:
+        norm = Norm(GROUP, weight, bias, eps, group_count=num_groups)
+        if (output := run_kernels(input, Chain(alpha, 1, None, norm))) is not None:
+            return output
+    return _run_reference(
+        group_norm_talu,
+        reference.group_norm_talu,
+        input,
+        num_groups,
+        weight,
+        bias,
+        eps,
+        alpha=alpha,
+    )
+
+
 def gated_talu(gate: Tensor, up: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
     """``talu(gate) * up``. The two tensors broadcast and promote as they do under ``*``.
 
     ``dim`` is a dimension of ``gate``. The two halves of one packed tensor are not copied.
     """
-    native = select_backend("gated_talu", gate, alpha, (up,))
-    if native is None or up is None:
-        return _run_reference(gated_talu, reference.gated_talu, gate, up, alpha, dim)
-    if not have_same_shape_and_dtype(gate, up) or up.dim() == 0:
-        check_gated_talu(gate, up, alpha, dim)
-        promoted, expanded = promote_and_broadcast(gate, up)
-        if promoted.shape != gate.shape:  # The activation is computed once, before broadcasting.
-            return reference.gated_talu(gate, up, alpha, dim)
-        gate, up = promoted, expanded
-    return call_kernel(native.gated_talu, check_gated_talu, (gate, up), alpha, (dim,))
+    output = None if up is None else run_kernels(gate, Chain(alpha, dim, None, None, None, up))
+    if output is not None:
+        return output
+    return _run_reference(gated_talu, reference.gated_talu, gate, up, alpha, dim)
+
+
+def _call_kernel(
+    kernel: Any,
+    check: Callable[..., None],
+    tensors: tuple[Tensor, ...],
+    alpha: Tensor | float,
+    dim: int,
+) -> Any:
+    """Call an operator that is no step of a chain. ``check`` supplies an error's message."""
+    tensor, value = (alpha, 0.0) if isinstance(alpha, Tensor) else (None, alpha)
+    try:
+        return kernel(*tensors, tensor, value, dim)
+    except ARGUMENT_ERRORS:
+        explain_error(check, *tensors, alpha, dim)
+        raise
 
 
 def _run_reference(

@@ -7,18 +7,23 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 
-from ._ops.builtin_batch_norm import INPUT_RANKS
-from ._ops.checks import is_integer, is_number
-from ._ops.layers import get_hooked_modules, run_batch_norm_talu
-from ._tensor_parallel import sum_gradient_over_shards
-from ._torch_compat import (
-    get_alpha,
-    get_children,
-    has_no_hooks_or_overrides,
-    has_process_group,
-    mark_as_fx_leaf,
+from ._ops.builtin_layers import (
+    BATCH_NORM_RANKS,
+    call_batch_norm,
+    get_alpha_for_input,
+    get_hooked_modules,
+    get_override_reason,
+    is_alpha_on_channel_dim,
+    make_batch_norm,
 )
+from ._ops.chain import Chain
+from ._ops.checks import is_integer, is_number
+from ._ops.dispatch import should_decompose
+from ._ops.fallback import run_reference
+from ._ops.runner import run_kernels
+from ._torch_compat import get_alpha, get_children, mark_as_fx_leaf
 from .functional import talu
 
 __all__ = ["BatchNormTaLU1d", "BatchNormTaLU2d", "BatchNormTaLU3d", "TaLU"]
@@ -91,10 +96,7 @@ class TaLU(nn.Module):
             self.alpha.fill_(self.init)
 
     def forward(self, input: Tensor) -> Tensor:
-        alpha = get_alpha(self)
-        if has_process_group():
-            alpha = sum_gradient_over_shards(alpha, input, self.dim)
-        return talu(input, alpha, self.inplace, self.dim)
+        return talu(input, get_alpha_for_input(self, input), self.inplace, self.dim)
 
     # transformers' `from_pretrained` builds on the meta device, allocates the keys that the
     # checkpoint lacks, and initializes only the classes that it knows. It sets this flag on each
@@ -172,7 +174,7 @@ class _BatchNormTaLU(nn.Module):
     def reset_parameters(self) -> None:
         """Reset the running statistics, the weight, the bias and alpha."""
         bn = self.bn
-        if type(bn) in INPUT_RANKS and bn.affine and bn.bias is None:
+        if type(bn) in BATCH_NORM_RANKS and bn.affine and bn.bias is None:
             # A BatchNorm from before its `bias` argument would try to reset the missing bias.
             bn.reset_running_stats()
             nn.init.ones_(bn.weight)
@@ -184,15 +186,49 @@ class _BatchNormTaLU(nn.Module):
         children = get_children(self)
         bn, act = children["bn"], children["act"]
         if is_dynamo_compiling() or (hooked_modules := get_hooked_modules()) is None:
-            return run_batch_norm_talu(bn, act, input, residual)
+            return _run_block(bn, act, input, residual)
         # If a hook that prevented fusion in forward has been removed, an empty one replaces it.
         with ExitStack() as hooks:
             for child in (bn, act):
-                if not has_no_hooks_or_overrides(child):
+                if get_override_reason(child):
                     hooked_modules.add(child)
                 elif child in hooked_modules:
                     hooks.enter_context(child.register_forward_hook(lambda *_: None))
-            return run_batch_norm_talu(bn, act, input, residual)
+            return _run_block(bn, act, input, residual)
+
+
+def is_fusable_pair(bn: Any, act: Any) -> bool:
+    """Whether ``act(bn(x))`` runs a built-in BatchNorm and `TaLU`, and nothing else."""
+    return (
+        type(bn) in BATCH_NORM_RANKS
+        and type(act) is TaLU
+        and not (get_override_reason(bn) or get_override_reason(act))
+        and is_alpha_on_channel_dim(act)
+    )
+
+
+def _run_block(bn: Any, act: Any, input: Tensor, residual: Tensor | None) -> Tensor:
+    if (
+        isinstance(input, Tensor)
+        and (residual is None or isinstance(residual, Tensor))
+        and is_fusable_pair(bn, act)
+        and input.dim() in BATCH_NORM_RANKS[type(bn)]
+    ):
+        chain = Chain(get_alpha(act), 1, None, make_batch_norm(bn), residual)
+        if (output := run_kernels(input, chain)) is not None:
+            return output
+        if not should_decompose("norm_talu", input):  # A captured graph keeps the built-in op.
+            return run_reference(input, chain)
+    return act(_add_optional_residual(call_batch_norm(bn, input), residual))
+
+
+def _add_optional_residual(input: Any, residual: Any) -> Any:
+    if isinstance(residual, Proxy) and residual.node.op == "placeholder" and residual.node.args:
+        # An argument with a default: only the traced graph's caller knows whether it is None.
+        return residual.tracer.create_proxy(
+            "call_function", _add_optional_residual, (input, residual), {}
+        )
+    return input if residual is None else input + residual
 
 
 class BatchNormTaLU1d(_BatchNormTaLU):

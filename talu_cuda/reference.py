@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ._ops import batch_norm, pointwise
-from ._ops.formula import (
-    activate,
-    add_bias,
-    compute_activation_gradients,
-    get_result_dtype,
-    to_opmath,
-)
+from ._ops.chain import BATCH, GROUP, RUNNING, TALU_FIRST, Chain, Norm
+from ._ops.chain_checks import check_chain, check_forward_backward, check_talu_inplace
+from ._ops.checks import check_strided
+from ._ops.fallback import run_reference
+from ._ops.formula import activate, compute_activation_gradients, to_opmath
 from ._ops.jagged import is_jagged, run_on_jagged
 from ._torch_compat import is_onnx_exporting
 
@@ -27,6 +24,7 @@ __all__ = [
     "bias_talu",
     "forward_backward",
     "gated_talu",
+    "group_norm_talu",
     "talu",
     "talu_batch_norm",
 ]
@@ -36,7 +34,10 @@ def talu(input: Tensor, alpha: Tensor | float = 1.0, inplace: bool = False, dim:
     """``input`` where it is positive, else ``alpha * tanh(input)``."""
     if is_jagged(input):
         return run_on_jagged(talu, input, alpha, inplace, dim)
-    (pointwise.check_talu_inplace if inplace else pointwise.check_talu)(input, alpha, dim)
+    if inplace:
+        check_talu_inplace(input, alpha, dim)
+    else:
+        check_chain(input, Chain(alpha, dim))
     # Backward reads the input, so an in-place call must save a copy that is still in the graph.
     x = input.clone() if inplace else input
     # An ONNX graph computes in the input's dtype, without two Cast nodes.
@@ -48,7 +49,7 @@ def forward_backward(
     input: Tensor, grad_output: Tensor, alpha: Tensor | float = 1.0, dim: int = 1
 ) -> tuple[Tensor, Tensor, Tensor]:
     """``(output, grad_input, grad_alpha)``, outside autograd."""
-    pointwise.check_forward_backward(input, grad_output, alpha, dim)
+    check_forward_backward(input, grad_output, alpha, dim)
     x, grad = to_opmath(input.detach()), to_opmath(grad_output.detach())
     alpha = alpha.detach() if isinstance(alpha, Tensor) else x.new_full((), alpha)
     grad_input, grad_alpha = compute_activation_gradients(x, grad, alpha, dim)
@@ -57,15 +58,14 @@ def forward_backward(
 
 def bias_talu(input: Tensor, bias: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
     """``talu(input + bias)``, with one bias per channel along ``dim``."""
-    pointwise.check_bias_talu(input, bias, alpha, dim)
-    return activate(add_bias(to_opmath(input), bias, dim), alpha, dim).to(input.dtype)
+    check_strided("bias", bias)
+    return run_reference(input, Chain(alpha, dim, input_bias=bias))
 
 
 def add_talu(input: Tensor, other: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
     """``talu(input + other)``."""
-    pointwise.check_add_talu(input, other, alpha, dim)
-    dtype = get_result_dtype(input, other)
-    return activate(to_opmath(input.to(dtype)) + to_opmath(other.to(dtype)), alpha, dim).to(dtype)
+    check_strided("other", other)
+    return run_reference(input, Chain(alpha, dim, residual=other))
 
 
 def batch_norm_talu(
@@ -84,9 +84,11 @@ def batch_norm_talu(
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """``talu(batch_norm(input) + residual)``."""
-    state = (weight, bias, running_mean, running_var, num_batches_tracked)
-    settings = (training, momentum, eps, process_group)
-    return batch_norm.run_reference(input, residual, *state, alpha, *settings)
+    state = (running_mean, running_var, num_batches_tracked, momentum)
+    norm = Norm(
+        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
+    )
+    return run_reference(input, Chain(alpha, norm=norm, residual=residual))
 
 
 def talu_batch_norm(
@@ -104,13 +106,28 @@ def talu_batch_norm(
     process_group: "ProcessGroup | None" = None,
 ) -> Tensor:
     """``F.batch_norm(talu(input, alpha), ...)``."""
-    state = (weight, bias, running_mean, running_var, num_batches_tracked)
-    settings = (training, momentum, eps, process_group)
-    return batch_norm.run_reference(input, None, *state, alpha, *settings, talu_first=True)
+    state = (running_mean, running_var, num_batches_tracked, momentum)
+    norm = Norm(
+        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
+    )
+    return run_reference(input, Chain(alpha, norm=norm, order=TALU_FIRST))
+
+
+def group_norm_talu(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    alpha: Tensor | float = 1.0,
+) -> Tensor:
+    """``talu(F.group_norm(input, ...), alpha)``."""
+    norm = Norm(GROUP, weight, bias, eps, group_count=num_groups)
+    return run_reference(input, Chain(alpha, norm=norm))
 
 
 def gated_talu(gate: Tensor, up: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
     """``talu(gate) * up``."""
-    pointwise.check_gated_talu(gate, up, alpha, dim)
-    dtype = get_result_dtype(gate, up)
-    return (activate(to_opmath(gate.to(dtype)), alpha, dim) * to_opmath(up.to(dtype))).to(dtype)
+    check_strided("up", up)
+    return run_reference(gate, Chain(alpha, dim, gate=up))

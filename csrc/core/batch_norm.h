@@ -69,7 +69,7 @@ struct BatchNorm : Functor {
       variance = count > 0 ? sync_buffer_at(params, 2, channel) / count : 0;
     } else {
       mean = load_channel<Math, double>(params.running_mean, channel) - mean_offset;
-      variance = load_channel<Math, double>(params.running_var, channel);
+      variance = load_channel<Math, double>(params.running_var, channel, 1);
     }
     const double inv_std = Math::rsqrt(variance + params.eps), scale = constants[kScale] * inv_std;
     constants[kMeanHi] = Scalar(mean);
@@ -124,6 +124,11 @@ struct BatchNorm : Functor {
     return Math::fma(x - constants[kMeanHi], constants[kGradScale], constants[kGradBias]);
   }
 
+  static TALU_KERNEL_INLINE Scalar& stat_at(const KernelParams& params, StatsRow row,
+                                            int64_t channel) {
+    return static_cast<Scalar*>(params.stats)[row * params.count_channels() + channel];
+  }
+
  private:
   // In 32 bits, since a 64-bit division is slow on both devices.
   static TALU_KERNEL_INLINE int64_t get_parameter_index(const KernelParams& params,
@@ -145,11 +150,6 @@ struct BatchNorm : Functor {
     const double grad_scale = coefficient * grad_weight * constants[kInvStd];
     constants[kGradScale] = Scalar(grad_scale);
     constants[kGradBias] = Scalar(coefficient * grad_bias - grad_scale * constants[kMeanLo]);
-  }
-
-  static TALU_KERNEL_INLINE Scalar& stat_at(const KernelParams& params, StatsRow row,
-                                            int64_t channel) {
-    return static_cast<Scalar*>(params.stats)[row * params.count_channels() + channel];
   }
 
   static TALU_KERNEL_INLINE double& sync_buffer_at(const KernelParams& params, int row,

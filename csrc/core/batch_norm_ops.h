@@ -140,7 +140,7 @@ struct TaluNorm : BatchNorm<Math> {
   static TALU_KERNEL_INLINE void prepare(const KernelParams& params, int64_t channel,
                                          Scalar* constants) {
     Base::load_backward_constants(params, channel, constants);
-    constants[kInputBias] = load_channel<Math>(params.input_bias, channel);
+    constants[kInputBias] = Base::stat_at(params, kInputBiasRow, channel);
   }
 
   static TALU_KERNEL_INLINE Value activation(const Value* constants, const Value* elements) {
@@ -168,7 +168,9 @@ struct TaluNormForward : TaluNorm<Math> {
   static TALU_KERNEL_INLINE void prepare(const KernelParams& params, int64_t channel,
                                          Scalar* constants) {
     Base::prepare_stats(params, channel, constants);
-    constants[kInputBias] = load_channel<Math>(params.input_bias, channel);
+    constants[kInputBias] = params.stages & kFinalize
+                                ? load_channel<Math>(params.input_bias, channel)
+                                : Base::stat_at(params, kInputBiasRow, channel);
     if (!(params.stages & kReduce)) return;
     const Value sample = Math::constant(constants[kMeanHi] + constants[kInputBias]);
     constants[kMeanHi] =
@@ -183,6 +185,8 @@ struct TaluNormForward : TaluNorm<Math> {
                                           const double* totals, bool write_outputs,
                                           Scalar* constants) {
     Base::finalize_stats(params, channel, totals, write_outputs, 0, constants);
+    if (write_outputs && params.stats)
+      Base::stat_at(params, kInputBiasRow, channel) = constants[kInputBias];
   }
 
   static TALU_KERNEL_INLINE void apply(const Value* constants, Value* elements) {

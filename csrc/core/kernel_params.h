@@ -141,8 +141,18 @@ enum class OpKind {
   kTaluNormPoolBackwardElemt,
 };
 
-// Rows of KernelParams::stats. The mean is hi + lo, for more precision than one float has.
-enum StatsRow { kMeanHiRow, kMeanLoRow, kInvStdRow, kScaleRow, kBiasRow, kStatsRows };
+// Rows of KernelParams::stats. The mean is hi + lo, for more precision than one float has. Only
+// TaLU -> BatchNorm has the last row. They hold all that backward needs of the parameters but
+// alpha.
+enum StatsRow {
+  kMeanHiRow,
+  kMeanLoRow,
+  kInvStdRow,
+  kScaleRow,
+  kBiasRow,
+  kInputBiasRow,
+  kStatsRows
+};
 
 // Per channel: the count, then the mean and M2 (forward) or grad_bias and grad_weight (backward).
 inline constexpr int kSyncBufferRows = 3;
@@ -167,7 +177,7 @@ struct KernelParams {
   ChannelArray grad_alpha, grad_weight, grad_bias, grad_input_bias;
   double alpha_value = 1;  // Used if `alpha` is absent.
 
-  ChannelArray running_mean, running_var;
+  ChannelArray running_mean, running_var;  // If absent outside training, 0 and 1.
   int64_t* batches_tracked = nullptr;
   bool training = false;
   bool cumulative = false;  // Average over `batches_tracked`, which the caller has incremented.

@@ -55,6 +55,16 @@ auto call_below_autograd(Function function) {
   return function();
 }
 
+// Makes `substitute`, a new tensor, share the history of `source` without a node between them. A
+// node that saves it can differentiate its backward, whatever happens to `source` in the meantime.
+inline Tensor share_history(Tensor substitute, const Tensor& source) {
+  if (source.requires_grad()) {
+    torch::autograd::impl::set_gradient_edge(substitute,
+                                             torch::autograd::impl::gradient_edge(source));
+  }
+  return substitute;
+}
+
 // The kernels' results can be neither differentiated again nor batched by vmap.
 inline bool needs_composite_backward(const Tensor& grad) {
   constexpr c10::DispatchKeySet kBatched(
@@ -62,12 +72,14 @@ inline bool needs_composite_backward(const Tensor& grad) {
   return at::GradMode::is_enabled() || grad.key_set().has_any(kBatched) || has_tangent(grad);
 }
 
-// Calls the Python module's `compute_gradients`, which differentiates the reference formula.
+// Calls a function of talu_cuda/_ops/double_backward.py, which differentiates the reference
+// formula.
 template <class... Arguments>
-variable_list run_composite_backward(const char* module_name, const Arguments&... arguments) {
+variable_list run_composite_backward(const char* name, const Arguments&... arguments) {
   const py::gil_scoped_acquire gil;
+  const py::object function = py::module_::import("talu_cuda._ops.double_backward").attr(name);
   variable_list grads;
-  for (py::handle grad : py::module_::import(module_name).attr("compute_gradients")(arguments...)) {
+  for (py::handle grad : function(arguments...)) {
     grads.push_back(grad.is_none() ? Tensor() : grad.cast<Tensor>());
   }
   grads.emplace_back();

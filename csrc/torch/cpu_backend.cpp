@@ -15,18 +15,20 @@ namespace {
 struct InstructionSet {
   const char* name;
   void (*run)(const KernelParams&, cpu::ParallelFor);
+  void (*merge_groups)(const GroupParams&);
 };
 
 InstructionSet select_instruction_set() {
   [[maybe_unused]] const std::string capability = at::get_cpu_capability();
 #ifdef TALU_WITH_AVX512
-  if (capability == "AVX512") return {"avx512", cpu::avx512::run};
+  if (capability == "AVX512") return {"avx512", cpu::avx512::run, cpu::avx512::merge_groups};
 #endif
 #ifdef TALU_WITH_AVX2
-  if (capability == "AVX512" || capability == "AVX2") return {"avx2", cpu::avx2::run};
+  if (capability == "AVX512" || capability == "AVX2")
+    return {"avx2", cpu::avx2::run, cpu::avx2::merge_groups};
 #endif
 #ifdef TALU_WITH_BASELINE
-  return {"baseline", cpu::baseline::run};
+  return {"baseline", cpu::baseline::run, cpu::baseline::merge_groups};
 #else
   TORCH_CHECK(false, "talu_cuda was not built for this processor (", capability, ")");
 #endif
@@ -47,6 +49,10 @@ void CpuBackend::run(const KernelParams& params) {
         at::parallel_for(0, count, grain,
                          [&](int64_t begin, int64_t end) { body(context, begin, end); });
       });
+}
+
+void CpuBackend::merge_groups(const GroupParams& params) {
+  get_instruction_set().merge_groups(params);
 }
 
 // A large tensor is newly mapped, and its 4 KiB page faults take longer than the kernel. The advice

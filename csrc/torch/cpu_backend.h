@@ -3,7 +3,7 @@
 
 #include <ATen/core/TensorBase.h>
 
-#include "core/kernel_params.h"
+#include "core/group_norm.h"
 
 namespace talu::binding {
 
@@ -18,6 +18,7 @@ struct CpuBackend {
   static constexpr bool kRecomputesArgmax = false;
 
   static void run(const KernelParams& params);
+  static void merge_groups(const GroupParams& params);
   static void prepare_output(const at::TensorBase& output);
 };
 

@@ -4,7 +4,7 @@
 #include <c10/cuda/CUDAStream.h>
 
 #include "cuda/backend.h"
-#include "torch/ops/batch_norm.h"
+#include "torch/ops/normalization.h"
 #include "torch/ops/pointwise.h"
 
 namespace talu::binding {
@@ -28,6 +28,10 @@ struct CudaBackend {
     cuda::run(params, kernel, config, device, workspace.get(), stream.stream());
   }
 
+  static void merge_groups(const GroupParams& params) {
+    cuda::merge_groups(params, c10::cuda::getCurrentCUDAStream().stream());
+  }
+
   static void prepare_output(const Tensor&) {}
 };
 
@@ -35,7 +39,7 @@ struct CudaBackend {
 
 TORCH_LIBRARY_IMPL(talu_cuda, CUDA, library) {
   PointwiseKernels<CudaBackend>::register_kernels(library);
-  BatchNormKernels<CudaBackend>::register_kernels(library);
+  NormKernels<CudaBackend>::register_kernels(library);
 }
 
 }  // namespace talu::binding

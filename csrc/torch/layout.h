@@ -74,4 +74,12 @@ inline Tensor to_pooling_layout(const Tensor& input) {
   return input.contiguous(input.suggest_memory_format());
 }
 
+// Dense, with each sample in one piece.
+inline Tensor to_sample_major_layout(const Tensor& input) {
+  const Tensor dense = input.is_non_overlapping_and_dense() ? input : input.clone();
+  const bool is_sample_major =
+      dense.size(0) < 2 || dense.size(0) * dense.stride(0) == dense.numel();
+  return is_sample_major ? dense : dense.contiguous();
+}
+
 }  // namespace talu::binding

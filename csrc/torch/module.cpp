@@ -1,6 +1,6 @@
 // The pybind11 module, which costs less per call than torch.ops. Every op family is compiled in
 // this one translation unit, since parsing torch's headers takes most of the build time.
-#include "torch/ops/batch_norm_binding.h"
+#include "torch/ops/normalization_binding.h"
 #include "torch/ops/pointwise_binding.h"
 
 namespace talu::binding {
@@ -8,7 +8,7 @@ namespace talu::binding {
 // The library has no mutable global state, so free-threaded Python may keep the GIL disabled.
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module, pybind11::mod_gil_not_used()) {
   bind_pointwise_ops(module);
-  bind_batch_norm_ops(module);
+  bind_normalization_ops(module);
   module.def("instruction_set", get_instruction_set_name);
 }
 

@@ -9,8 +9,9 @@
 namespace talu::binding {
 
 // In every schema, `alpha_value` applies where `alpha` is None: a number needs no device copy.
+// The kernels take any layout, so Inductor need not transpose between them and its convolutions.
 inline void define_operator(torch::Library& library, const std::string& schema) {
-  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
 }
 
 template <const char* name, class Signature>

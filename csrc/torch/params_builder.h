@@ -119,14 +119,13 @@ class KernelParamsBuilder {
 
   // A table is a contiguous [row_count, channels] tensor.
   Tensor allocate_table(int64_t row_count, at::ScalarType dtype) const {
-    return allocate_contiguous({row_count, params.geometry.channels},
-                               input_.options().dtype(dtype));
+    return allocate_contiguous({row_count, params.count_channels()}, input_.options().dtype(dtype));
   }
 
   void* get_table_data(const Tensor& table, int64_t row_count, at::ScalarType dtype,
                        const char* name) {
     check_device(table, name);
-    TORCH_CHECK_VALUE(table.sizes() == at::IntArrayRef({row_count, params.geometry.channels}) &&
+    TORCH_CHECK_VALUE(table.sizes() == at::IntArrayRef({row_count, params.count_channels()}) &&
                           table.scalar_type() == dtype,
                       name, " must be a ", dtype, " tensor of ", row_count, " values per channel");
     return get_data(make_contiguous(table));

@@ -1,8 +1,4 @@
-"""The argument checks that the op families share, with the messages of both backends.
-
-The reference implementation runs a family's check first. The kernels reject the same calls in C++
-before they write anything, so the native backend runs the check only after such an error.
-"""
+"""Checks of single arguments."""
 
 from collections.abc import Sequence
 from numbers import Integral, Real
@@ -49,7 +45,13 @@ def check_same_device(name: str, tensor: Tensor, input: Tensor) -> None:
         )
 
 
+def _check_dim_type(dim: int) -> None:
+    if not isinstance(dim, (int, Integral)):
+        raise TypeError(f"dim must be an integer, but got {type(dim).__name__}")
+
+
 def get_channel_count(name: str, shape: Sequence[int], dim: int) -> int:
+    _check_dim_type(dim)
     if not -len(shape) <= dim < len(shape):
         expected = f"from {-len(shape)} to {len(shape) - 1}" if shape else "at least 1D input"
         raise IndexError(
@@ -61,8 +63,7 @@ def get_channel_count(name: str, shape: Sequence[int], dim: int) -> int:
 
 def check_alpha(alpha: Tensor | float, input: Tensor, shape: Sequence[int], dim: int) -> None:
     """``shape`` is that of the pre-activation, which may be ``input`` broadcast."""
-    if not isinstance(dim, (int, Integral)):
-        raise TypeError(f"dim must be an integer, but got {type(dim).__name__}")
+    _check_dim_type(dim)
     if not isinstance(alpha, Tensor):
         if not is_number(alpha):
             raise TypeError(f"alpha must be a number or a tensor, but got {type(alpha).__name__}")

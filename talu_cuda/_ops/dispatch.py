@@ -1,7 +1,6 @@
-"""Selects and calls an op's implementation: the pybind11 module, ``torch.ops`` or the reference."""
+"""Selects an op's implementation: the pybind11 module, ``torch.ops`` or the reference."""
 
 import threading
-from collections.abc import Callable
 from types import ModuleType, NoneType
 from typing import Any
 
@@ -14,24 +13,19 @@ from torch.overrides import has_torch_function_unary
 from .._build import loader
 from .._build.loader import load_extension
 from .._torch_compat import constant_under_compile, is_exporting, is_jit_tracing, is_transformed
-from . import batch_norm, pointwise
 from .checks import is_number
-from .formula import get_result_dtype
 
 # Under torch.compile the kernels are opaque to Inductor. These ops give it their formula instead,
-# which it can fuse with adjacent ops.
+# which it can fuse with adjacent ops. "talu" is every pointwise chain, and "norm_talu" the rest.
 TRACED_UNDER_COMPILE: dict[str, tuple[str, ...]] = {
     "cpu": (),
-    "cuda": ("talu", "bias_talu", "add_talu", "gated_talu", "affine_talu", "forward_backward"),
+    "cuda": ("talu", "affine_talu", "forward_backward"),
 }
 
 # Exact types: a subclass (DTensor, FakeTensor, a user's own) may override any op.
 BASE_TENSOR_TYPES = frozenset({Tensor, Parameter})
 _ALPHA_TYPES = frozenset({Tensor, Parameter, float, int})
 _OPERAND_TYPES = frozenset({Tensor, Parameter, NoneType})
-
-# What pybind11, the dispatcher and the C++ checks raise for an invalid argument.
-_ARGUMENT_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 
 _registered_module: ModuleType | None = None
 _registration_lock = threading.Lock()
@@ -66,47 +60,11 @@ def select_backend(op: str, input: Tensor, alpha: Tensor | float, operands: tupl
     return module
 
 
-def call_kernel(
-    kernel: Callable[..., Any],
-    check: Callable[..., None],
-    tensors: tuple[Tensor | None, ...],
-    alpha: Tensor | float,
-    options: tuple[Any, ...],
-) -> Any:
-    """Call ``kernel(*tensors, alpha, alpha_value, *options)``.
-
-    ``check(*tensors, alpha, *options)`` supplies the message, and runs only after an error.
-    """
-    try:
-        if type(alpha) in BASE_TENSOR_TYPES:
-            return kernel(*tensors, alpha, 0.0, *options)
-        return kernel(*tensors, None, alpha, *options)
-    except _ARGUMENT_ERRORS:
-        try:
-            check(*tensors, alpha, *options)
-        except _ARGUMENT_ERRORS as error:
-            raise error from None
-        raise
-
-
 def should_decompose(op: str, input: Tensor) -> bool:
     """Whether a graph is being captured that should hold only PyTorch's own operators."""
     if is_dynamo_compiling():
         return is_exporting() or op in TRACED_UNDER_COMPILE.get(input.device.type, ())
     return is_exporting() or is_jit_tracing()
-
-
-def have_same_shape_and_dtype(input: Tensor, other: Tensor) -> bool:
-    try:
-        return other.dtype == input.dtype and other.shape == input.shape
-    except RuntimeError:  # A strided nested tensor has no shape.
-        return False
-
-
-def promote_and_broadcast(input: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """The operands of ``+`` or ``*`` in the result's shape and dtype, as the kernels need them."""
-    dtype = get_result_dtype(input, other)
-    return torch.broadcast_tensors(input.to(dtype), other.to(input.device, dtype))
 
 
 @constant_under_compile
@@ -116,9 +74,11 @@ def _load_kernels(device_type: str) -> bool:
     module = load_extension(device_type)
     if module is None:
         return False
+    from .fakes import FAKE_KERNELS
+
     with _registration_lock:
         if module is not _registered_module:
-            for name, fake in (pointwise.FAKE_KERNELS | batch_norm.FAKE_KERNELS).items():
+            for name, fake in FAKE_KERNELS.items():
                 torch.library.register_fake(f"talu_cuda::{name}", fake, allow_override=True)
             _registered_module = module
     return True

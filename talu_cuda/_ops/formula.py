@@ -3,10 +3,13 @@
 The reference implementation and the kernels' double backward are both built from these.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._torch_compat import is_onnx_exporting
+from .._torch_compat import is_exporting, is_onnx_exporting, is_transformed
 
 
 def to_opmath(tensor: Tensor) -> Tensor:
@@ -60,9 +63,33 @@ def activate(x: Tensor, alpha: Tensor | float, dim: int, positive: Tensor | None
     """TaLU of ``x``, in its dtype. ``positive`` overrides ``x > 0``."""
     if positive is None:
         positive = x > 0
-    tanh = x.tanh() if is_onnx_exporting() else _compute_tanh(torch.where(positive, 0.0, x))
-    scale = broadcast_per_channel(alpha, x, dim) if isinstance(alpha, Tensor) else alpha
-    return torch.where(positive, x, tanh * scale)
+    if is_onnx_exporting():
+        tanh = x.tanh()
+    elif is_dynamo_compiling() and not (is_exporting() or is_transformed()):
+        tanh = _Tanh.apply(x)
+    else:
+        tanh = _compute_tanh(torch.where(positive, 0.0, x))
+    alpha = broadcast_per_channel(alpha, x, dim) if isinstance(alpha, Tensor) else alpha
+    return torch.where(positive, x, tanh * alpha)
+
+
+def _compute_sech(x: Tensor) -> Tensor:
+    decay = (-x.abs()).exp()
+    return 2 * decay / (1 + decay * decay)
+
+
+class _Tanh(torch.autograd.Function):
+    """`_compute_tanh` for the compiler, with one tanh as the whole of forward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.tanh()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        sech = _compute_sech(ctx.saved_tensors[0])
+        return grad * sech * sech
 
 
 def _compute_tanh(x: Tensor) -> Tensor:
@@ -79,9 +106,7 @@ def compute_activation_gradients(
     x: Tensor, grad: Tensor, alpha: Tensor, dim: int
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `activate` for ``x`` and ``alpha``, without autograd."""
-    positive = x > 0
-    exp_x = x.exp()
-    sech = 2 * exp_x / (1 + exp_x * exp_x)
+    positive, sech = x > 0, _compute_sech(x)
     grad_x = torch.where(positive, grad, sech * broadcast_per_channel(alpha, x, dim) * sech * grad)
     terms = torch.where(positive, 0.0, x.tanh() * grad)
     grad_alpha = terms.sum() if alpha.numel() == 1 else sum_per_channel(terms, dim)

@@ -1,8 +1,8 @@
-"""BatchNorm alone, in differentiable PyTorch ops and without argument checks.
+"""The norms alone, in differentiable PyTorch ops and without argument checks.
 
-With a process group it issues the same collectives as the kernels' stages do: the moments in
-forward, and the gradient's sums in backward. Ranks therefore stay in step when one has no kernels,
-or has a hook that prevents fusion.
+With a process group BatchNorm issues the same collectives as the kernels' stages do: the moments in
+forward, and the gradient's sums in backward. Ranks therefore issue matching collectives when one
+has no kernels, or has a hook that prevents fusion.
 """
 
 import math
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._torch_compat import copy_without_version_bump
+from .chain import BATCH, GROUP, RUNNING, Norm
 from .collectives import all_reduce_sum, merge_moments
 from .composite import differentiate
 from .formula import apply_affine, broadcast_per_channel, sum_per_channel, to_opmath
@@ -34,30 +35,35 @@ def count_values_per_channel(x: Tensor) -> int:
     return x.shape[0] * math.prod(x.shape[2:])
 
 
-def run_batch_norm(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
-    training: bool,
-    momentum: float | None,
-    eps: float,
-    group: "ProcessGroup | None",
-) -> Tensor:
-    """BatchNorm's output in at least float32. In training, updates the running statistics."""
-    if not training:
-        assert running_mean is not None and running_var is not None
-        x = to_opmath(input)
-        inv_std = (running_var.to(x.dtype) + eps).rsqrt()
-        return _scale_and_shift(x - broadcast_per_channel(running_mean, x), inv_std, weight, bias)
-    if group is None:
-        output, batch = normalize_batch(to_opmath(input), weight, bias, eps, None)
-    else:
+def run_norm(input: Tensor, norm: Norm) -> Tensor:
+    """The norm's output in at least float32. `BATCH` updates the running statistics."""
+    weight, bias, eps, group = norm.weight, norm.bias, norm.eps, norm.process_group
+    if norm.kind == BATCH and group is not None:
         output, batch = _normalize_across_ranks(input, weight, bias, eps, group)
-    _update_running_stats(batch, running_mean, running_var, counter, momentum)
+    elif norm.kind == BATCH:
+        output, batch = normalize_batch(to_opmath(input), weight, bias, eps, None)
+    elif norm.kind == RUNNING:
+        assert norm.running_mean is not None and norm.running_var is not None
+        x = to_opmath(input)
+        inv_std = (norm.running_var.to(x.dtype) + eps).rsqrt()
+        centered = x - broadcast_per_channel(norm.running_mean, x)
+        return _scale_and_shift(centered, inv_std, weight, bias)
+    else:
+        x = to_opmath(input)
+        x = normalize_groups(x, norm.group_count, eps) if norm.kind == GROUP else x
+        return apply_affine(x, weight, bias)
+    _update_running_stats(batch, norm)
     return output
+
+
+def normalize_groups(x: Tensor, group_count: int, eps: float) -> Tensor:
+    """GroupNorm without its parameters, in ``x``'s layout."""
+    groups = x.unflatten(1, (group_count, x.shape[1] // group_count))
+    dims = list(range(2, groups.dim()))
+    # The second subtraction removes the rounding error of the first mean.
+    centered = groups - groups.detach().mean(dims, keepdim=True)
+    centered = centered - centered.mean(dims, keepdim=True)
+    return (centered * (centered.square().mean(dims, keepdim=True) + eps).rsqrt()).flatten(1, 2)
 
 
 def normalize_batch(
@@ -102,14 +108,10 @@ def _scale_and_shift(
     return apply_affine(centered, inv_std if weight is None else inv_std * weight.flatten(), bias)
 
 
-def _update_running_stats(
-    batch: _Statistics,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    counter: Tensor | None,
-    momentum: float | None,
-) -> None:
-    """A batch with fewer than two values per channel only increments ``counter``."""
+def _update_running_stats(batch: _Statistics, norm: Norm) -> None:
+    """A batch with fewer than two values per channel only increments the counter."""
+    running_mean, running_var = norm.running_mean, norm.running_var
+    counter, momentum = norm.num_batches_tracked, norm.momentum
     if counter is not None:
         counter.add_(1)
     if running_mean is None or running_var is None:
@@ -140,6 +142,7 @@ def _normalize_across_ranks(
     count, mean, m2 = merge_moments(moments, group).unbind()
     mean_hi, var = mean.to(x.dtype), m2 / count.clamp(min=1)
     stats = torch.stack([mean_hi.double(), mean - mean_hi, (var + eps).rsqrt()]).to(x.dtype)
+    bias = None if bias is None else bias.clone()  # The built-in op does not save it.
     output = _SyncBatchNorm.apply(input, weight, bias, stats, eps, group)
     return output, _Statistics(stats[0], stats[1], var.to(x.dtype), count[0])
 
@@ -175,10 +178,11 @@ class _SyncBatchNorm(torch.autograd.Function):
             count = torch.full_like(grad_bias, count_values_per_channel(input), dtype=torch.float64)
             sums = torch.stack([count, grad_bias.double(), grad_weight.double()])
             dist.all_reduce(sums, group=ctx.group)
-            mean, slope = (
+            grad_mean, grad_scale = (
                 broadcast_per_channel(sums[row] / sums[0].clamp(min=1), grad) for row in (1, 2)
             )
-            grad_input = _scale_and_shift(grad - mean - normalized * slope, stats[2], weight, None)
+            projected = grad - grad_mean - normalized * grad_scale
+            grad_input = _scale_and_shift(projected, stats[2], weight, None)
         return (
             grad_input,
             None if weight is None else grad_weight.reshape(weight.shape),

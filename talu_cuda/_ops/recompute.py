@@ -1,19 +1,14 @@
 """Lets a caller recompute a fused op's output in backward, instead of saving it."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from .._build.loader import load_extension
 from .._torch_compat import get_version
+from .chain import Chain
 
 type OutputCallback = Callable[[Tensor, Callable[[], Tensor]], object]
-
-
-def _is_recording() -> bool:
-    return torch.is_grad_enabled() and not torch.compiler.is_dynamo_compiling()
 
 
 def save_tensor(tensor: Tensor) -> Callable[[], Tensor]:
@@ -33,34 +28,19 @@ def save_tensor(tensor: Tensor) -> Callable[[], Tensor]:
     return get_tensor
 
 
-def to_saved_layout(
-    input: Tensor, residual: Tensor | None, pool: bool
-) -> tuple[Tensor, Tensor | None]:
-    """Make any copy that the op would save, so that the op and `report_output` share it."""
-    if not _is_recording():
-        return input, residual
-    extension = load_extension("cpu")
-    assert extension is not None
-    return extension.to_saved_layout(input, residual, pool)
-
-
-def report_output(
-    on_output: OutputCallback,
-    output: Tensor,
-    function: Callable[..., Tensor],
-    inputs: tuple[Tensor, Tensor | None],
-    parameters: tuple[Tensor | float | None, ...],
-    constants: tuple[Any, ...],
-) -> None:
-    """Pass ``on_output`` a closure that calls ``function(*inputs, *parameters, *constants)``."""
-    if not (_is_recording() and output.requires_grad):
-        return
-    getters = [None if tensor is None else save_tensor(tensor) for tensor in inputs]
-    # FSDP may have freed the parameters by the time of backward.
-    copies = [each.detach().clone() if isinstance(each, Tensor) else each for each in parameters]
-
-    def recompute_output() -> Tensor:
-        aliases = [None if get_tensor is None else get_tensor() for get_tensor in getters]
-        return function(*aliases, *copies, *constants)
-
-    on_output(output, recompute_output)
+def make_recompute_fn(
+    run: Callable[[Tensor, Chain], Tensor], input: Tensor, chain: Chain
+) -> Callable[[], Tensor]:
+    """Return a closure that calls ``run`` with the present values of ``input`` and ``chain``."""
+    get_input = save_tensor(input)
+    operands = {"residual": chain.residual, "gate": chain.gate}
+    getters = {name: save_tensor(each) for name, each in operands.items() if each is not None}
+    # By the time of backward, FSDP may have freed the parameters.
+    parameters = {"alpha": chain.alpha, "input_bias": chain.input_bias}
+    copies = {
+        name: each.detach().clone() for name, each in parameters.items() if isinstance(each, Tensor)
+    }
+    chain = replace(chain, norm=None, residual=None, gate=None, **copies)  # type: ignore[arg-type]
+    return lambda: run(
+        get_input(), replace(chain, **{name: get() for name, get in getters.items()})
+    )  # type: ignore[arg-type]

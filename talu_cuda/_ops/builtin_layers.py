@@ -1,0 +1,121 @@
+"""Maps the modules of ``torch.nn`` to the steps of a `Chain`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._tensor_parallel import sum_gradient_over_shards
+from .._torch_compat import (
+    get_alpha,
+    get_batch_norm_state,
+    get_checkpoint_frame,
+    get_weight_and_bias,
+    has_no_hooks,
+    has_process_group,
+    is_forward_patched,
+)
+from .chain import BATCH, GROUP, RUNNING, Norm
+from .chain_checks import check_norm
+from .checks import check_floating_point
+from .collectives import get_sync_group
+from .dispatch import should_decompose
+from .normalization import run_norm
+
+# The norms whose forward the fused ops reproduce, and the input ranks at which they do.
+BATCH_NORM_RANKS: dict[type, range] = {
+    nn.BatchNorm1d: range(2, 4),
+    nn.BatchNorm2d: range(4, 5),
+    nn.BatchNorm3d: range(5, 6),
+    nn.SyncBatchNorm: range(2, 65),
+}
+GROUP_NORM_RANKS: dict[type, range] = {
+    nn.GroupNorm: range(2, 65),
+    nn.InstanceNorm1d: range(3, 4),
+    nn.InstanceNorm2d: range(4, 5),
+    nn.InstanceNorm3d: range(5, 6),
+}
+
+
+def get_override_reason(module: nn.Module) -> str | None:
+    """Why calling ``module`` may do more than the ``forward`` that its class defines, or None."""
+    if not has_no_hooks(module):
+        return "has hooks; remove them"
+    return "has a patched forward" if _has_patched_forward(module) else None
+
+
+def _has_patched_forward(module: nn.Module) -> bool:
+    return "forward" in module.__dict__ or is_forward_patched(type(module))
+
+
+def get_hooked_modules() -> set[nn.Module] | None:
+    """The modules that were seen with hooks in the active checkpoint, or None outside one.
+
+    A checkpoint's recomputation must save what its forward saved, even if a hook has gone since.
+    """
+    frame = get_checkpoint_frame()
+    return None if frame is None else vars(frame).setdefault("_talu_hooked_modules", set())
+
+
+def is_alpha_on_channel_dim(act: Any) -> bool:
+    """Whether the TaLU ``act`` has one alpha for each of a norm's channels, or one for all."""
+    return act.dim == 1 or get_alpha(act).numel() == 1
+
+
+def get_alpha_for_input(act: Any, input: Tensor) -> Tensor:
+    """The alpha that ``act(input)`` uses, where ``input`` may be a tensor-parallel shard."""
+    alpha = get_alpha(act)
+    return sum_gradient_over_shards(alpha, input, act.dim) if has_process_group() else alpha
+
+
+def make_batch_norm(bn: Any) -> Norm:
+    """What a call of ``bn``, whose class is in `BATCH_NORM_RANKS`, does."""
+    weight, bias, mean, var, counter = get_batch_norm_state(bn)
+    if not bn.training:
+        kind = BATCH if mean is None and var is None else RUNNING
+        return Norm(kind, weight, bias, bn.eps, mean, var)
+    if not bn.track_running_stats:
+        mean = var = counter = None
+    momentum = 0.0 if bn.momentum is None and counter is None else bn.momentum
+    norm = Norm(BATCH, weight, bias, bn.eps, mean, var, counter, momentum)
+    if type(bn) is nn.SyncBatchNorm:
+        norm.process_group = get_sync_group(bn)
+    return norm
+
+
+def make_group_norm(layer: Any) -> Norm | None:
+    """The same for `GROUP_NORM_RANKS`. None for an InstanceNorm with running statistics."""
+    if type(layer) is nn.GroupNorm:
+        group_count = layer.num_groups
+    elif layer.track_running_stats or layer.running_mean is not None:
+        return None
+    else:
+        group_count = layer.num_features
+    weight, bias = get_weight_and_bias(layer)
+    return Norm(GROUP, weight, bias, layer.eps, group_count=group_count)
+
+
+def call_batch_norm(bn: Any, input: Any) -> Any:
+    """``bn(input)``, where a SyncBatchNorm issues the same collectives as the fused op.
+
+    What prevents fusion on this rank, such as a logging hook, may be absent on the others.
+    """
+    if (
+        type(bn) is not nn.SyncBatchNorm
+        or not isinstance(input, Tensor)
+        or should_decompose("norm_talu", input)
+        or get_sync_group(bn) is None
+        or _has_patched_forward(bn)
+    ):
+        return bn(input)
+
+    def forward(input: Tensor) -> Tensor:
+        norm = make_batch_norm(bn)
+        check_floating_point("input", input)
+        check_norm(input, norm)
+        return run_norm(input, norm).to(input.dtype)
+
+    bn.forward = forward  # type: ignore[method-assign]
+    try:
+        return bn(input)
+    finally:
+        del bn.forward
