@@ -23,7 +23,7 @@ from .models import (
 )
 
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-ALL_OPS = ("talu", "bias_talu", "add_talu", "forward_backward", "batch_norm_talu")
+ALL_OPS = ("talu", "forward_backward", "affine_talu", "norm_talu")
 over_compile_forms = pytest.mark.parametrize("compile_form", ["opaque", "traced"], indirect=True)
 
 

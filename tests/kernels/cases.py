@@ -7,12 +7,13 @@ from typing import Any
 
 import pytest
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import max_pool2d
 
 import talu_cuda
-from talu_cuda._ops.layers import run_affine_talu, run_batch_norm_talu, run_talu_batch_norm
-from talu_cuda.functional import batch_norm_talu, gated_talu, talu_batch_norm
+from talu_cuda._ops.chain import AFFINE, BATCH, GROUP, NORM_FIRST, RUNNING, TALU_FIRST, Chain, Norm
+from talu_cuda._ops.runner import run_chain
+from talu_cuda.functional import batch_norm_talu, gated_talu, group_norm_talu, talu_batch_norm
 
 from . import oracle
 from .bounds import DTYPES, Expected, check_all, get_opmath_dtype
@@ -27,9 +28,10 @@ NORM_OPS = (
     "talu_norm_eval",
 )
 OPS = (*ELEMENTWISE_OPS, *NORM_OPS)
-# The chains that only `fuse` reaches, through `talu_cuda._ops.layers`. They take a 4D input.
+# The chains that only `fuse` reaches, through `run_chain`. They take a 4D input.
+GROUP_OPS = ("group_norm", "group_norm_residual", "instance_norm", "instance_norm_residual")
 BIAS_NORM_OPS = ("bias_norm", "bias_norm_eval", "bias_talu_norm", "bias_talu_norm_eval")
-UNPOOLED_LAYER_OPS = (*BIAS_NORM_OPS, "bias_norm_residual", "affine", "affine_residual")
+UNPOOLED_LAYER_OPS = (*BIAS_NORM_OPS, "bias_norm_residual", "affine", "affine_residual", *GROUP_OPS)
 POOLED_OPS = tuple(f"{op}_pool" for op in (*BIAS_NORM_OPS, "affine"))
 LAYER_OPS = (*UNPOOLED_LAYER_OPS, *POOLED_OPS)
 
@@ -81,40 +83,34 @@ def _gated_talu(input: Tensor, **arguments: Any) -> Tensor:
     return gated_talu(input, **arguments)
 
 
-def _replace_state[M: nn.Module](module: M, **tensors: Any) -> M:
-    """Stores tensors that need not be parameters, as `torch.func.functional_call` does."""
-    for name, tensor in tensors.items():
-        (module._buffers if name in module._buffers else module._parameters)[name] = tensor
-    return module
-
-
-def _affine_talu(
-    input: Tensor, alpha: Tensor, weight: Tensor | None, bias: Tensor | None, **options: Any
+def _run_chain(
+    op: str, input: Tensor, alpha: Tensor, on_output: Any = None, **arguments: Any
 ) -> Tensor:
-    act = _replace_state(talu_cuda.TaLU(), alpha=alpha)
-    return run_affine_talu(act, input, weight, bias, **options)
-
-
-def _run_norm_layers(
-    talu_first: bool, input: Tensor, alpha: Tensor, training: bool, **arguments: Any
-) -> Tensor:
-    act = _replace_state(talu_cuda.TaLU(), alpha=alpha)
-    state = {name: arguments.pop(name) for name in ("weight", "bias", *RUNNING_STATISTICS)}
-    bn = _replace_state(nn.BatchNorm2d(0).train(training), **state, num_batches_tracked=None)
-    if talu_first:
-        return run_talu_batch_norm(act, bn, input, **arguments)
-    return run_batch_norm_talu(bn, act, input, **arguments)
+    state = [arguments.pop(name, None) for name in RUNNING_STATISTICS]
+    weight, bias = arguments.pop("weight"), arguments.pop("bias")
+    if op.startswith("affine"):
+        norm = Norm(AFFINE, weight, bias)
+    elif op in GROUP_OPS:
+        norm = Norm(GROUP, weight, bias, 1e-5, group_count=arguments.pop("num_groups"))
+    else:
+        norm = Norm(
+            BATCH if arguments.pop("training") else RUNNING, weight, bias, 1e-5, *state, None, 0.1
+        )
+    order = TALU_FIRST if "talu_norm" in op else NORM_FIRST
+    return run_chain(input, Chain(alpha, norm=norm, order=order, **arguments), on_output)
 
 
 def _get_implementations(op: str) -> tuple[Callable[..., Tensor], Callable[..., Any]]:
     """The function under test and its oracle."""
     if op.startswith("affine"):
-        return _affine_talu, oracle.affine
-    if "talu_norm" in op:
-        function = talu_batch_norm if op in OPS else partial(_run_norm_layers, True)
-        return function, oracle.talu_batch_norm
+        return partial(_run_chain, op), oracle.affine
     if "norm" in op:
-        return batch_norm_talu if op in OPS else partial(_run_norm_layers, False), oracle.batch_norm
+        formula = oracle.talu_batch_norm if "talu_norm" in op else oracle.batch_norm
+        if op in LAYER_OPS:
+            return partial(_run_chain, op), formula
+        if op == "group_norm_talu":
+            return group_norm_talu, formula
+        return talu_batch_norm if "talu_norm" in op else batch_norm_talu, formula
     if op == "gated_talu":
         return _gated_talu, oracle.gated
     return _talu_inplace if op == "talu_inplace" else getattr(talu_cuda, op), oracle.elementwise
@@ -211,8 +207,6 @@ def make_case(
 ) -> Case:
     """Random operands in which every channel differs, so that a wrong channel index fails."""
     opmath_dtype = get_opmath_dtype(dtype)
-    if op.startswith("affine"):  # Wider parameters would promote the output.
-        parameter_dtype = parameter_dtype or dtype
     channels = shape[dim]
 
     def make_per_channel_values(low: float, high: float, count: int = channels) -> Tensor:
@@ -227,7 +221,11 @@ def make_case(
     input += oracle.broadcast_per_channel(make_per_channel_values(-1, 1), input, dim)
     alpha = make_per_channel_values(-1, 2) if per_channel else make_per_channel_values(0.3, 0.8, 1)
     arguments: dict[str, Any] = {"input": input.to(dtype), "alpha": alpha}
-    if "norm" in op:
+    if op.startswith("instance"):
+        arguments["num_groups"] = channels
+    elif op.startswith("group"):
+        arguments["num_groups"] = next((n for n in range(2, channels) if channels % n == 0), 1)
+    elif "norm" in op:
         arguments |= {
             "running_mean": make_per_channel_values(-1, 1),
             "running_var": make_per_channel_values(0.5, 2),

@@ -5,6 +5,7 @@ name of each running statistic.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,19 +116,26 @@ class Moments:
     variance_error: Tensor
 
 
-def _compute_channel_mean(values: Tensor) -> Tensor:
-    return values.mean([0, *range(2, values.dim())], keepdim=True)
+def _compute_mean(values: Tensor, num_groups: int | None) -> Tensor:
+    """Over each channel or, with `num_groups`, over each group of each sample."""
+    if num_groups is None:
+        return values.mean([0, *range(2, values.dim())], keepdim=True)
+    means = values.unflatten(1, (num_groups, -1)).flatten(2).mean(2)
+    means = means.repeat_interleave(values.shape[1] // num_groups, 1)
+    return means.view(*means.shape, *[1] * (values.dim() - 2))
 
 
-def compute_moments(input: Tensor, error: Tensor | None = None) -> Moments:
-    x = input.detach().double()
-    mean = _compute_channel_mean(x)
-    mean = mean + _compute_channel_mean(x - mean)
+def compute_moments(
+    input: Tensor, error: Tensor | None = None, num_groups: int | None = None
+) -> Moments:
+    x, average = input.detach().double(), partial(_compute_mean, num_groups=num_groups)
+    mean = average(x)
+    mean = mean + average(x - mean)
     mean_error = variance_error = torch.zeros_like(mean)
     if error is not None:
-        mean_error = _compute_channel_mean(error)
-        variance_error = _compute_channel_mean(error * (2 * (x - mean).abs() + error))
-    variance = _compute_channel_mean((x - mean).square())
+        mean_error = average(error)
+        variance_error = average(error * (2 * (x - mean).abs() + error))
+    variance = average((x - mean).square())
     return Moments(x.numel() // x.shape[1], mean, variance, mean_error, variance_error)
 
 
@@ -158,7 +166,7 @@ class _BatchNorm:
 
     The output can cancel, so its error is bounded by the size of its addends. Like the built-in
     BatchNorm, the op may round the mean, unless `exact_centering` is set. `repeats` copies of the
-    batch have the same statistics, but a larger count.
+    batch have the same statistics, but a larger count. `num_groups` makes it GroupNorm.
     """
 
     def __init__(
@@ -175,12 +183,14 @@ class _BatchNorm:
         eps: float = 1e-5,
         exact_centering: bool = False,
         repeats: int = 1,
+        num_groups: int | None = None,
     ) -> None:
+        self.num_groups = num_groups
         self.input, self.weight, self.bias, self.training = input, weight, bias, training
         dtype, relative = input.dtype, get_sum_tolerance(input.dtype)
         self.results: dict[str, Expected] = {}
         if training:
-            batch = compute_moments(x, x_error)
+            batch = compute_moments(x, x_error, num_groups)
             if running_mean is not None and running_var is not None:
                 repeated = replace(batch, count=batch.count * repeats)
                 self.results = update_running_statistics(
@@ -210,7 +220,7 @@ class _BatchNorm:
             broadcast_per_channel(1.0 if weight is None else weight, x),
             broadcast_per_channel(0.0 if bias is None else bias, x),
         )
-        self.scale = w * inverse_std
+        self.weight_values, self.inverse_std = w, inverse_std
         self.output = self.normal * w + b
         self.output_error = self.normal_error * w.abs() + relative * b.abs()
 
@@ -224,14 +234,15 @@ class _BatchNorm:
             self.results["weight"] = _sum_parameter_gradient(
                 self.weight, grad * normal, self.input, 1, product_error
             )
-        error = error + rounding
+        weight, average = self.weight_values, partial(_compute_mean, num_groups=self.num_groups)
+        grad, error = grad * weight, (error + rounding) * weight.abs()
         if self.training:
-            projection = _compute_channel_mean(grad * normal)
-            projection_error = _compute_channel_mean(product_error + rounding * normal.abs())
-            grad = grad - _compute_channel_mean(grad) - normal * projection
-            error = error + _compute_channel_mean(error) + grad.abs() * self.scale_error
+            projection = average(grad * normal)
+            projection_error = average((product_error + rounding * normal.abs()) * weight.abs())
+            grad = grad - average(grad) - normal * projection
+            error = error + average(error) + grad.abs() * self.scale_error
             error += normal.abs() * projection_error + normal_error * projection.abs()
-        return grad * self.scale, error * self.scale.abs()
+        return grad * self.inverse_std, error * self.inverse_std
 
 
 def _add_input_bias(input: Tensor, input_bias: Tensor | None) -> Tensor:

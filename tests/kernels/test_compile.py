@@ -1,16 +1,28 @@
 """The fused ops under `torch.compile`, as operators and as formulas."""
 
+import copy
+import re
+
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config as inductor_config
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
-from talu_cuda import TaLU, add_talu, bias_talu, forward_backward, talu
+from talu_cuda import BatchNormTaLU2d, TaLU, add_talu, bias_talu, forward_backward, talu
 from talu_cuda._ops import dispatch
-from talu_cuda._ops.layers import run_affine_talu, run_batch_norm_talu, run_talu_batch_norm
-from talu_cuda.functional import gated_talu, talu_batch_norm
+from talu_cuda._ops.builtin_layers import make_batch_norm
+from talu_cuda._ops.chain import AFFINE, TALU_FIRST, Chain, Norm
+from talu_cuda._ops.runner import run_chain
+from talu_cuda.functional import gated_talu, group_norm_talu, talu_batch_norm
+
+from .bounds import check_all
+from .cases import compute_gradients, make_talu_case
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -29,9 +41,11 @@ class EveryChain(nn.Module):
         self.scale, self.shift = (nn.Parameter(torch.randn(4, **options)) for _ in range(2))
 
     def forward(self, x):
-        x = run_talu_batch_norm(self.act, self.first, x, input_bias=self.shift, pool=True)
-        x = run_affine_talu(self.act, x, self.scale, self.shift, x.cos())
-        x = run_batch_norm_talu(self.second, self.act, x, input_bias=self.scale, pool=True)
+        alpha, first, second = self.act.alpha, *map(make_batch_norm, (self.first, self.second))
+        x = run_chain(x, Chain(alpha, 1, self.shift, first, order=TALU_FIRST, pool=True))
+        x = run_chain(x, Chain(alpha, 1, None, Norm(AFFINE, self.scale, self.shift), x.cos()))
+        x = group_norm_talu(x, 2, self.shift, self.scale, alpha=alpha)
+        x = run_chain(x, Chain(alpha, 1, self.scale, second, pool=True))
         x = talu_batch_norm(x, None, None, training=True, alpha=0.5)
         return gated_talu(*x.chunk(2, 1), self.act.alpha)
 
@@ -66,14 +80,14 @@ def test_a_compiled_step_equals_an_eager_one(device, compiler, training, dynamic
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             actual = run_step(model, compiled, x)
         assert_close(actual, run_step(eager, eager, x))
-    norm = "batch_norm_talu" if training else "batch_norm_talu_eval"
-    expected = [norm, "batch_norm_talu_elemt", norm, "batch_norm_talu", "gated_talu"]
-    if device.type == "cuda":
-        expected = [name for name in expected if name in (norm, "batch_norm_talu")]
+    norm = "batch_norm_talu" if training else "norm_talu"
+    expected = [norm, "norm_talu", "norm_talu", norm, "batch_norm_talu", "talu"]
+    if device.type == "cuda":  # The affine and the gated chain are formulas there.
+        expected = [norm, "norm_talu", norm, "batch_norm_talu"]
     assert get_operator_names(counter.graphs[-1]) == expected
 
 
-def test_on_cuda_only_the_batch_norm_ops_stay_opaque(monkeypatch):
+def test_on_cuda_only_the_norms_stay_opaque(monkeypatch):
     """Runs on fake tensors, so it needs no GPU."""
     assert dispatch.backend("cpu") == "native"  # Registers the schemas and the fake kernels.
     module = dispatch.load_extension("cpu")
@@ -92,4 +106,54 @@ def test_on_cuda_only_the_batch_norm_ops_stay_opaque(monkeypatch):
         model, x = EveryChain("cuda"), torch.empty(3, 4, 9, 10, device="cuda", dtype=torch.float64)
         output = torch.compile(run_every_op, backend=record_graph, fullgraph=True)(x)
     assert (output.shape, output.device.type) == ((3, 2, 2, 2), "cuda")
-    assert get_operator_names(*graphs) == ["batch_norm_talu"] * 3
+    assert get_operator_names(*graphs) == ["batch_norm_talu", "norm_talu", *["batch_norm_talu"] * 2]
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_the_compiled_formula_has_an_accurate_gradient(monkeypatch, compiler):
+    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, "cpu", ("talu",))
+    x = torch.cat([torch.linspace(-40, 5, 200), torch.tensor([1e30, torch.inf])])
+    case = make_talu_case(x, torch.tensor([0.5]))
+    leaves = case.make_leaves()
+    output = torch.compile(talu, backend=compiler, fullgraph=True)(**leaves)
+    results = {"output": output} | compute_gradients(output, leaves, case.grad)
+    check_all(results, case.compute_expected())
+
+
+def test_the_compiled_formula_differentiates_twice_where_the_compiler_does(monkeypatch):
+    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, "cpu", ("talu",))
+    x = torch.linspace(-3, 2, 8, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(torch.compile(talu, backend="eager", fullgraph=True), x)
+
+
+def test_the_forward_of_the_compiled_formula_is_one_tanh(monkeypatch):
+    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, "cpu", ("talu",))
+    targets = []
+
+    def record_targets(graph_module, inputs):
+        targets.extend(str(node.target) for node in graph_module.graph.nodes)
+        return make_boxed_func(graph_module)
+
+    backend = aot_autograd(
+        fw_compiler=record_targets, partition_fn=min_cut_rematerialization_partition
+    )
+    torch.compile(talu, backend=backend, fullgraph=True)(torch.randn(8, requires_grad=True), 0.5)
+    assert targets.count("aten.tanh.default") == 1
+    assert not {"aten.exp.default", "aten.div.Tensor"} & set(targets)
+
+
+@pytest.mark.slow
+def test_inductor_does_not_transpose_around_a_fused_op(device):
+    def make_layers():
+        return nn.Conv2d(32, 32, 3, padding=1, bias=False), BatchNormTaLU2d(32)
+
+    model = nn.Sequential(*make_layers(), *make_layers(), *make_layers()).to(device)
+    x = torch.randn(2, 32, 6, 6, device=device, requires_grad=True)
+    eager = copy.deepcopy(model)
+    with inductor_config.patch(force_layout_optimization=True):
+        actual, sources = run_and_get_code(run_step, model, torch.compile(model), x)
+    assert_close(actual, run_step(eager, eager, x), rtol=1e-3, atol=1e-3)
+    for source, operator in zip(sources, ("batch_norm_talu", "norm_talu_backward"), strict=True):
+        # The fused ops return channels-last tensors, as the convolutions do.
+        strides = re.findall(rf"\(2, 32, 6, 6\), (\([\d, ]+\)), '[\w.]*{operator}\.", source)
+        assert strides.count("(1152, 1, 192, 32)") == 3, strides

@@ -6,7 +6,7 @@ import torch
 from talu_cuda import BatchNormTaLU2d, forward_backward
 
 from .bounds import assert_identical, check_all
-from .cases import OPS, POOLED_OPS, make_case, over_layouts, over_ops
+from .cases import GROUP_OPS, OPS, POOLED_OPS, make_case, over_layouts, over_ops
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -36,7 +36,7 @@ def capture_cuda_graph(function):
 
 
 @pytest.mark.usefixtures("native")
-@over_ops([*OPS, *POOLED_OPS])
+@over_ops([*OPS, *POOLED_OPS, *GROUP_OPS])
 @over_sizes
 @over_layouts
 def test_runs_on_the_current_stream(op, shape, layout):
@@ -73,7 +73,7 @@ def test_concurrent_streams_share_no_scratch_memory(op, layout):
 
 
 @pytest.mark.usefixtures("native")
-@over_ops([*OPS, *POOLED_OPS])
+@over_ops([*OPS, *POOLED_OPS, *GROUP_OPS])
 @over_sizes
 @over_layouts
 def test_a_replayed_graph_reads_the_new_operands(op, shape, layout):
@@ -106,7 +106,7 @@ def test_a_replayed_graph_keeps_the_cumulative_average(shape):
 @over_sizes
 @over_layouts
 def test_the_host_never_waits(shape, layout):
-    cases = [make_case(op, shape, CUDA, layout=layout) for op in (*OPS, *POOLED_OPS)]
+    cases = [make_case(op, shape, CUDA, layout=layout) for op in (*OPS, *POOLED_OPS, *GROUP_OPS)]
     cases += [case.replace_arguments(alpha=0.5) for case in cases]
     x, grad, alpha = cases[0]["input"], cases[0].grad, cases[0]["alpha"]
     block = BatchNormTaLU2d(shape[1], momentum=None, device=CUDA)

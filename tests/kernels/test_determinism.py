@@ -7,7 +7,7 @@ from .bounds import assert_identical
 from .cases import channels_last, contiguous, make_case, over_dtypes, over_ops
 
 pytestmark = [
-    over_ops(["talu", "bias_talu", "norm_residual", "talu_norm"]),
+    over_ops(["talu", "bias_talu", "norm_residual", "talu_norm", "group_norm", "instance_norm"]),
     over_dtypes([torch.float32, torch.float64]),
     pytest.mark.parametrize(
         ("shape", "layout", "per_channel"),

@@ -41,7 +41,7 @@ def misaligned(tensor):
     return copy_to_offset(tensor, 1)
 
 
-def every_other(tensor):
+def make_strided(tensor):
     return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
 
 
@@ -53,12 +53,12 @@ def expanded(tensor):
     return tensor[:1].expand_as(tensor)
 
 
-def one_value(tensor):
+def make_broadcast(tensor):
     return tensor.flatten()[0].expand_as(tensor)
 
 
 DENSE = (contiguous, channels_last, reversed_dims, channels_first, misaligned)
-LAYOUTS = (*DENSE, every_other, some_channels, expanded)
+LAYOUTS = (*DENSE, make_strided, some_channels, expanded)
 
 
 def get_significant_strides(tensor):
@@ -74,7 +74,7 @@ def assert_same_layout_as_relu(output, input):
 def test_each_pair_of_input_and_gradient_layouts(device, op, layout):
     case = make_case(op, (3, 5, 4, 6), device)
     case = case.replace_arguments(input=layout(case["input"]))
-    for grad_layout in (*LAYOUTS, one_value):
+    for grad_layout in (*LAYOUTS, make_broadcast):
         results = case.replace_arguments(grad=grad_layout(case.grad)).check()
         assert_same_layout_as_relu(results["output"], case["input"])
 
@@ -85,7 +85,7 @@ def test_each_pair_of_input_and_gradient_layouts(device, op, layout):
 @over_layouts
 def test_an_addend_in_another_layout(device, op, name, layout):
     case = make_case(op, (3, 5, 4, 6), device, layout=layout)
-    for addend_layout in (*LAYOUTS, one_value):
+    for addend_layout in (*LAYOUTS, make_broadcast):
         results = case.replace_arguments(**{name: addend_layout(case[name])}).check()
         assert_same_layout_as_relu(results["output"], case["input"])
 
@@ -165,7 +165,7 @@ def test_a_gate_and_an_up_with_equal_strides(device, layout):
 def test_pooling_gives_the_layout_of_max_pool2d(device, op, layout):
     case = make_case(op, (3, 5, 4, 6), device)
     case = case.replace_arguments(input=layout(case["input"]))
-    for grad_layout in (contiguous, channels_last, one_value):
+    for grad_layout in (contiguous, channels_last, make_broadcast):
         output = case.replace_arguments(grad=grad_layout(case.grad)).check()["output"]
         assert output.stride() == torch.max_pool2d(case["input"], 2).stride()
 
@@ -175,9 +175,9 @@ def test_strided_parameters(device, op):
     case = make_case(op, (4, 5, 3), device)
     parameters = {n: t for n, t in case.get_tensors().items() if n not in FULL_SIZE_ARGUMENTS}
     case.replace_arguments(
-        **{name: every_other(tensor) for name, tensor in parameters.items()}
+        **{name: make_strided(tensor) for name, tensor in parameters.items()}
     ).check()
-    case.replace_arguments(alpha=one_value(case["alpha"])).check()
+    case.replace_arguments(alpha=make_broadcast(case["alpha"])).check()
 
 
 @over_ops()
@@ -212,7 +212,7 @@ def test_no_channels(device, op):
 
 
 @over_ops()
-@pytest.mark.parametrize("layout", [contiguous, channels_last, every_other])
+@pytest.mark.parametrize("layout", [contiguous, channels_last, make_strided])
 def test_operands_and_the_incoming_gradient_are_never_written(device, op, layout):
     case = make_case(op, (3, 5, 4, 6), device, layout=layout)
     operands = case.get_tensors() | {"grad": case.grad}

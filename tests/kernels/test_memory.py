@@ -24,7 +24,10 @@ from .cases import (
 
 pytestmark = pytest.mark.usefixtures("native")
 
-OUT_OF_PLACE_OPS = [op for op in OPS if op != "talu_inplace"]
+OUT_OF_PLACE_OPS = [op for op in OPS if op != "talu_inplace"] + [
+    "group_norm_talu",
+    "instance_norm_residual",
+]
 
 
 def make_large_case(op, device, *args, **options):

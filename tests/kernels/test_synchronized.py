@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.functional import max_pool2d
 
 from talu_cuda import TaLU
-from talu_cuda._ops.layers import run_batch_norm_talu, run_talu_batch_norm
+from talu_cuda._ops.builtin_layers import call_batch_norm, make_batch_norm
+from talu_cuda._ops.chain import NORM_FIRST, TALU_FIRST, Chain
+from talu_cuda._ops.runner import run_chain
 
 from ..ranks import two_ranks, use_backend
 from . import oracle
@@ -52,11 +54,18 @@ def check_step(device, talu_first, pool, batch_sizes, hooked=False, frozen=(), s
     expected_grads, expected = compute_step_results(whole, leaves, grad, bn, second_order)
     expected["output"] = whole.split(batch_sizes)[rank]
 
-    x, options = tensors["input"].split(batch_sizes)[rank], {"input_bias": tensors["input_bias"]}
-    if talu_first:
-        output = run_talu_batch_norm(act, sync_bn, x, pool=pool, **options)
+    x, bias = tensors["input"].split(batch_sizes)[rank], tensors["input_bias"]
+    if hooked and rank == 0:  # As `fuse` runs a site that it cannot fuse.
+        x = x + bias.view(-1, 1, 1)
+        output = (
+            call_batch_norm(sync_bn, act(x)) if talu_first else act(call_batch_norm(sync_bn, x))
+        )
+        output = max_pool2d(output, 2) if pool else output
     else:
-        output = run_batch_norm_talu(sync_bn, act, x, pool=pool, **options)
+        order = TALU_FIRST if talu_first else NORM_FIRST
+        output = run_chain(
+            x, Chain(act.alpha, 1, bias, make_batch_norm(sync_bn), order=order, pool=pool)
+        )
     grad = grad.split(batch_sizes)[rank]
     actual_grads, actual = compute_step_results(output, leaves, grad, sync_bn, second_order)
     for name, term in actual_grads.items():

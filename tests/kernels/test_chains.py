@@ -1,4 +1,4 @@
-"""The entry points that `fuse` calls give the separate modules' result, fused or not."""
+"""`run_chain`, which `fuse` calls, gives the separate layers' result."""
 
 import copy
 import functools
@@ -7,13 +7,13 @@ import itertools
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import max_pool2d
 from torch.testing import assert_close
 
-from talu_cuda import TaLU
-from talu_cuda._ops.layers import run_affine_talu, run_batch_norm_talu, run_talu_batch_norm
+from talu_cuda import BatchNormTaLU2d, TaLU
+from talu_cuda._ops.chain import Chain
+from talu_cuda._ops.runner import run_chain
 
-from .bounds import HALF_DTYPES, assert_identical, check_all
+from .bounds import assert_identical, check_all
 from .cases import (
     LAYER_OPS,
     UNPOOLED_LAYER_OPS,
@@ -78,75 +78,44 @@ def test_scale_and_shift_are_optional(device, op, absent):
 
 
 @pytest.mark.usefixtures("backend")
-@over_ops(["affine", "affine_residual", "affine_pool"])
-@over_dtypes(HALF_DTYPES)
-def test_a_float32_scale_promotes_the_output(device, op, dtype):
-    case = make_case(op, SHAPE, device, dtype, parameter_dtype=torch.float32)
-    case = case.replace_arguments(grad=case.grad.float())
-    expected = case.map_full_size(torch.Tensor.float).compute_expected()
-    for name in expected.keys() & ("input", "residual"):
-        expected[name] = expected[name].rounded_to(dtype)
-    check_all(case.run(), expected)
+@pytest.mark.parametrize("step", ["residual", "pool"])
+def test_a_bias_needs_no_norm(device, step):
+    case = make_case(f"affine_{step}", SHAPE, device).replace_arguments(weight=None)
+    leaves = case.make_leaves()
+    chain = Chain(
+        leaves["alpha"], 1, leaves["bias"], None, leaves.get("residual"), pool=step == "pool"
+    )
+    output = run_chain(leaves["input"], chain)
+    results = {"output": output} | compute_gradients(output, leaves, case.grad)
+    check_all(results, case.compute_expected())
+
+
+@pytest.mark.usefixtures("native")
+@over_ops(["bias_talu", *LAYER_OPS])
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("through_data", [False, True])
+def test_weights_and_biases_may_be_updated_before_backward(device, op, create_graph, through_data):
+    case = make_case(op, SHAPE, device, torch.float64)
+    expected, leaves, statistics = (
+        case.compute_expected(),
+        case.make_leaves(),
+        case.copy_statistics(),
+    )
+    output = case.call(**leaves, **statistics)
+    for name in leaves.keys() & ("weight", "bias", "input_bias"):
+        (case[name].data if through_data else case[name]).sub_(0.5)
+    results = compute_gradients(output, leaves, case.grad, create_graph=create_graph)
+    check_all({"output": output} | results | statistics, expected)
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize(
-    "replace",
-    [
-        lambda x, scale, shift: (x.long(), scale, shift, None),
-        lambda x, scale, shift: (x, scale[:1], shift, None),
-        lambda x, scale, shift: (x, scale.long(), shift, None),
-        lambda x, scale, shift: (x.float(), None, shift, x[0].float()),
-        lambda x, scale, shift: (x.float(), scale.float(), None, x),
-        lambda x, scale, shift: (x[:1], scale, shift, x),
-    ],
-    ids=[
-        "integer",
-        "one_scale",
-        "integer_scale",
-        "small_residual",
-        "wide_residual",
-        "large_residual",
-    ],
-)
-@pytest.mark.parametrize("dim", [1, -1])
-def test_affine_operands_broadcast_and_promote(device, replace, dim):
-    act = TaLU(SHAPE[dim], dim=dim, device=device, dtype=torch.float64)
-    nn.init.uniform_(act.alpha, -1, 2)
-    case = make_case("affine", SHAPE, device, torch.float64)
-    x, scale, shift, residual = replace(case["input"], case["weight"], case["bias"])
-    expected = x if scale is None else x * scale.view(-1, 1, 1)
-    expected = expected if shift is None else expected + shift.view(-1, 1, 1)
-    expected = max_pool2d(act(expected if residual is None else expected + residual), 2)
-    actual = run_affine_talu(act, x, scale, shift, residual, pool=True)
-    assert_close(actual, expected, rtol=1e-6, atol=1e-6)
-
-
-def run_fused(order, bn, act, x, bias):
-    if order == "norm_talu":
-        return run_batch_norm_talu(bn, act, x, input_bias=bias, pool=True)
-    if order == "talu_norm":
-        return run_talu_batch_norm(act, bn, x, input_bias=bias, pool=True)
-    return run_affine_talu(act, bn(x), None, bias, pool=True)
-
-
-def run_separately(order, bn, act, x, bias):
-    bias = bias.view(-1, 1, 1)
-    if order == "affine":
-        return max_pool2d(act(bn(x) + bias), 2)
-    return max_pool2d(act(bn(x + bias)) if order == "norm_talu" else bn(act(x + bias)), 2)
-
-
-@pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("order", ["norm_talu", "talu_norm", "affine"])
 @pytest.mark.parametrize("change", ["hook", "instance", "class", "base_class"])
 @pytest.mark.parametrize("target", [nn.BatchNorm2d, TaLU], ids=lambda target: target.__name__)
-def test_a_hook_or_a_patched_forward_runs(device, monkeypatch, order, change, target):
-    layers = nn.Sequential(nn.BatchNorm2d(3), TaLU(init=0.5)).to(device, torch.float64)
+def test_a_block_runs_a_hook_or_a_patched_forward(device, monkeypatch, change, target):
+    block = BatchNormTaLU2d(3, init=0.5).to(device, torch.float64)
     x = torch.randn(SHAPE, device=device, dtype=torch.float64)
-    bias, unchanged = x[0, :, 0, 0], copy.deepcopy(layers)
-    unchanged_output = run_separately(order, *unchanged, x, bias)
-    module, forward = layers[target is TaLU], target.forward
+    unchanged_output = copy.deepcopy(block)(x)
+    module, forward = block.act if target is TaLU else block.bn, target.forward
     if change == "hook":
         module.register_forward_hook(lambda module, args, output: output.sin())
     elif change == "instance":
@@ -155,10 +124,10 @@ def test_a_hook_or_a_patched_forward_runs(device, monkeypatch, order, change, ta
         owner = target if change == "class" or target is TaLU else nn.BatchNorm2d.__base__
         patched = functools.wraps(forward)(lambda self, x: forward(self, x).sin())
         monkeypatch.setattr(owner, "forward", patched)
-    expected = run_separately(order, *layers, x, bias)
+    expected = block.act(block.bn(x))
     assert not torch.allclose(expected, unchanged_output)
-    assert_close(run_fused(order, *layers, x, bias), expected)
-    assert layers[0].num_batches_tracked == 2
+    assert_close(block(x), expected)
+    assert block.num_batches_tracked == 2
 
 
 def call_with_recompute_fn(case):
