@@ -11,7 +11,11 @@
 #include <arm_neon.h>
 #endif
 
-#include "core/group_norm.h"
+#include "core/kernel_params.h"
+
+namespace talu {
+struct GroupParams;  // Its header has templates, which must be compiled for the instruction set.
+}
 
 namespace talu::cpu {
 

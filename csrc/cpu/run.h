@@ -1,6 +1,7 @@
 // The entry points. Included once per instruction set.
 #pragma once
 
+#include "core/group_norm.h"
 #include "cpu/scheduler.h"
 
 namespace talu::cpu::TALU_ISA {

@@ -101,16 +101,16 @@ def test_an_empty_batch(device, op, layout):
 
 
 @over_pooled_ops
-def test_an_input_smaller_than_a_window_raises_as_max_pool2d_does(device, op):
+def test_an_input_smaller_than_a_window_is_rejected(device, op):
     case = make_case(op, (3, 3, 2, 4), device)
-    with pytest.raises(RuntimeError, match="too small"):
+    with pytest.raises(ValueError, match="at least one 2x2 window"):
         case.call(input=case["input"][:, :, :1])
 
 
 @over_ops(["bias_norm_residual", "affine_residual"])
-def test_pooling_after_a_residual_runs_separately(device, op):
-    case = make_case(op, (3, 5, 4, 6), device)
-    case.replace_arguments(grad=max_pool2d(case.grad, 2), pool=True).check()
+def test_pooling_after_a_residual_is_rejected(device, op):
+    with pytest.raises(ValueError, match="residual must be None with pooling"):
+        make_case(op, (3, 5, 4, 6), device).call(pool=True)
 
 
 @over_ops(["bias_norm_pool", "bias_talu_norm_pool"])
