@@ -23,7 +23,7 @@ from ._ops.checks import is_integer, is_number
 from ._ops.dispatch import should_decompose
 from ._ops.fallback import run_reference
 from ._ops.runner import run_kernels
-from ._torch_compat import get_alpha, get_children, mark_as_fx_leaf
+from ._torch_compat import get_children, mark_as_fx_leaf
 from .functional import talu
 
 __all__ = ["BatchNormTaLU1d", "BatchNormTaLU2d", "BatchNormTaLU3d", "TaLU"]
@@ -214,7 +214,8 @@ def _run_block(bn: Any, act: Any, input: Tensor, residual: Tensor | None) -> Ten
         and is_fusable_pair(bn, act)
         and input.dim() in BATCH_NORM_RANKS[type(bn)]
     ):
-        chain = Chain(get_alpha(act), 1, None, make_batch_norm(bn), residual)
+        alpha = get_alpha_for_input(act, input, residual)
+        chain = Chain(alpha, 1, None, make_batch_norm(bn), residual)
         if (output := run_kernels(input, chain)) is not None:
             return output
         if not should_decompose("norm_talu", input):  # A captured graph keeps the built-in op.

@@ -61,10 +61,12 @@ def is_alpha_on_channel_dim(act: Any) -> bool:
     return act.dim == 1 or get_alpha(act).numel() == 1
 
 
-def get_alpha_for_input(act: Any, input: Tensor) -> Tensor:
-    """The alpha that ``act(input)`` uses, where ``input`` may be a tensor-parallel shard."""
+def get_alpha_for_input(act: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
+    """``act``'s alpha for a chain whose input or residual may be a tensor-parallel shard."""
     alpha = get_alpha(act)
-    return sum_gradient_over_shards(alpha, input, act.dim) if has_process_group() else alpha
+    return (
+        sum_gradient_over_shards(alpha, input, act.dim, residual) if has_process_group() else alpha
+    )
 
 
 def make_batch_norm(bn: Any) -> Norm:
