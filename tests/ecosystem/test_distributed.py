@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from talu_cuda import BatchNormTaLU2d, TaLU, add_talu, bias_talu, convert, fuse
+from talu_cuda._shard_tracking import tracker
 
 from ..ranks import two_ranks, use_backend
 from .models import (
@@ -391,6 +392,206 @@ def build_converted_mlp():
 @pytest.mark.parametrize("build", [build_converted_mlp, GatedMLP])
 def test_tensor_parallel_alpha_gradient_is_complete_after_fuse(run, build):
     run(check_tensor_parallel_after_fuse, build)
+
+
+def add_adapter(model, x):
+    return model.base(x) + model.adapter(x)
+
+
+def call_base(model, x):
+    return model.base(x)
+
+
+def call_base_without_grad(model, x):
+    with torch.no_grad():
+        return model.base(x)
+
+
+class Double(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+class AdaptedMLP(nn.Module):
+    """Every size is 4 on each rank, so that no shape reveals the sharded dimension."""
+
+    def __init__(self, project, act):
+        super().__init__()
+        self.base, self.adapter, self.down = nn.Linear(4, 8), nn.Linear(4, 8), nn.Linear(8, 4)
+        self.project, self.act, self.last_act = project, act, TaLU(init=0.3)
+        self.inner_act = TaLU(init=-0.4)
+
+    def forward(self, x):
+        hidden = self.act(self.project(self, x))
+        if self.act.dim == -2:
+            hidden = hidden.mT
+        return self.last_act(self.down(hidden))
+
+
+class LoraMLP(AdaptedMLP):
+    """`fuse` sees the add."""
+
+    def forward(self, x):
+        return self.last_act(self.down(self.act(self.base(x) + self.adapter(x))))
+
+
+# name: (the TaLU's input, the frozen layers, the dim of a per-channel alpha)
+PRODUCERS = {
+    "sum": (add_adapter, "", None),
+    "sum with a frozen base": (add_adapter, "base", None),
+    "sum with a frozen adapter": (add_adapter, "adapter", None),
+    "product": (lambda m, x: m.base(x) * m.adapter(x).sigmoid(), "", None),
+    "stack": (lambda m, x: torch.stack([m.base(x), m.adapter(x)]).mean(0), "", None),
+    "frozen": (call_base, "base", None),
+    "view of frozen": (lambda m, x: m.base(x).flatten(0, 1), "base", None),
+    "frozen, then TaLU": (lambda m, x: m.inner_act(m.base(x)), "base", None),
+    "detached": (lambda m, x: m.base(x).detach(), "", None),
+    "no_grad": (call_base_without_grad, "", None),
+    "sum, sharded alpha": (add_adapter, "base", -1),
+    "sum, replicated alpha": (add_adapter, "base", 1),
+    "frozen, sharded alpha": (call_base, "base", -1),
+    "frozen, replicated alpha": (call_base, "base", 1),
+    "TaLU, sharded alpha": (lambda m, x: m.inner_act(m.base(x)), "", -1),
+    "reshaped sum, sharded alpha": (lambda m, x: add_adapter(m, x).flatten(0, 1), "", -1),
+    "permuted sum, replicated alpha": (lambda m, x: add_adapter(m, x).permute(1, 0, -1), "", 1),
+    "transposed sum, sharded alpha": (lambda m, x: add_adapter(m, x).transpose(-1, 1), "", -2),
+    "transposed frozen, sharded alpha": (lambda m, x: m.base(x).mT, "base", -2),
+}
+
+
+def make_parallel_model_and_oracle(cls, project, frozen_layers, dim):
+    from torch.distributed.tensor import parallel
+
+    act = TaLU() if dim is None else TaLU(4 if dim > 0 else 8, dim=dim)
+    model = randomize_parameters(cls(project, act)).double()
+    for name in frozen_layers.split():
+        model.get_submodule(name).requires_grad_(False)
+    oracle = make_oracle(model)
+    if dim is not None:
+        oracle.act.forward = lambda x: compute_talu(x.movedim(dim, 1), oracle.act.alpha).movedim(
+            1, dim
+        )
+        if dim < 0:
+            act.alpha = nn.Parameter(get_local_batch(act.alpha.detach(), (4, 4)))
+    plan = {name: parallel.ColwiseParallel() for name in ("base", "adapter")}
+    plan["down"] = parallel.RowwiseParallel()
+    return parallel.parallelize_module(model, make_cpu_mesh(), plan), oracle
+
+
+def check_alpha_gradients(name, mode):
+    cls = LoraMLP if "fused" in mode and PRODUCERS[name][0] is add_adapter else AdaptedMLP
+    model, oracle = make_parallel_model_and_oracle(cls, *PRODUCERS[name])
+    call = fuse(model) if "fused" in mode else model
+    if "compiled" in mode:
+        torch.compiler.reset()
+        call = torch.compile(call, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        x = torch.randn(4, 4, 4, dtype=torch.float64)
+        call(x).square().sum().backward()
+        oracle(x).square().sum().backward()
+    for act_name in ("act", "inner_act", "last_act"):
+        actual, expected = (each.get_submodule(act_name).alpha.grad for each in (model, oracle))
+        if expected is not None and len(expected) == 8:
+            expected = get_local_batch(expected, (4, 4))
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("mode", ["eager", "fused"])
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_tensor_parallel_alpha_gradient_is_complete_after_any_producer(run, name, mode):
+    run(check_alpha_gradients, name, mode)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("sum with a frozen base", "compiled"),
+        ("sum with a frozen base", "fused and compiled"),
+        ("frozen", "compiled"),
+        ("view of frozen", "fused and compiled"),
+        ("frozen, replicated alpha", "compiled"),
+        ("transposed sum, sharded alpha", "compiled"),
+    ],
+)
+def test_compiled_tensor_parallel_alpha_gradient_is_complete(run, name, mode):
+    run(check_alpha_gradients, name, mode)
+
+
+# The error's reason: the arguments, as in PRODUCERS
+UNKNOWN_PLACEMENTS = {
+    "autograd does not record": (add_adapter, "base adapter", None),
+    "custom op DoubleBackward": (lambda m, x: Double.apply(m.base(x)), "", None),
+    "dim=-1 is the sharded one": (lambda m, x: m.base(x).expand(2, 4, 4, -1).sum(0), "", -1),
+}
+
+
+def check_unknown_placement(reason):
+    model, oracle = make_parallel_model_and_oracle(AdaptedMLP, *UNKNOWN_PLACEMENTS[reason])
+    x = torch.randn(4, 4, 4, dtype=torch.float64)
+    with pytest.raises(RuntimeError, match=f"{reason}.*use_local_output=False.*freeze alpha"):
+        model(x)
+    with torch.no_grad():
+        assert_close(model(x), oracle(x))
+    model.act.requires_grad_(False)
+    assert_close(model(x), oracle(x))
+
+
+@pytest.mark.parametrize("reason", UNKNOWN_PLACEMENTS)
+def test_tensor_parallel_raises_if_the_placement_is_unknown(run, reason):
+    run(check_unknown_placement, reason)
+
+
+def check_shard_from_another_graph(compiled_name):
+    model, _ = make_parallel_model_and_oracle(AdaptedMLP, call_base, "", None)
+    torch.compiler.reset()
+    model.get_submodule(compiled_name).compile(backend="aot_eager")
+    with pytest.raises(RuntimeError, match="placement of input is unknown"):
+        model(torch.randn(4, 4, 4, dtype=torch.float64))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled_name", ["base", "act"])
+def test_tensor_parallel_raises_if_a_shard_crosses_a_graph_boundary(run, compiled_name):
+    run(check_shard_from_another_graph, compiled_name)
+
+
+def check_dtensor_between_frozen_layers():
+    from torch.distributed.tensor import distribute_module, parallel
+
+    model, mesh = AdaptedMLP(add_adapter, TaLU(init=0.5)).double(), make_cpu_mesh()
+    for layer in (model.base, model.adapter):
+        layer.requires_grad_(False)
+    oracle, x = make_oracle(model), torch.randn(4, 4, dtype=torch.float64)
+    plan = {name: parallel.ColwiseParallel(use_local_output=False) for name in ("base", "adapter")}
+    parallel.parallelize_module(model, mesh, plan | {"down": parallel.RowwiseParallel()})
+    distribute_module(model.act, mesh)
+    for each in (model, oracle):
+        each(x).square().sum().backward()
+    assert_close(model.act.alpha.grad.full_tensor(), oracle.act.alpha.grad)
+
+
+def test_a_replicated_alpha_on_dtensor_input_needs_no_tracking(run):
+    run(check_dtensor_between_frozen_layers)
+
+
+def check_fsdp_with_logged_gradients():
+    tracker._has_seen_call = False  # The ranks have run other tests.
+    model = nn.Sequential(nn.Linear(4, 4), TaLU(init=0.5)).double()
+    oracle, x = make_oracle(model), torch.randn(4, 4, dtype=torch.float64)
+    shard_model(model)
+    for _ in range(2):
+        model.zero_grad()
+        model(get_local_batch(x)).square().sum().backward()
+        assert_close(
+            model[1].alpha.grad.full_tensor(), compute_mean_gradients(oracle, x)["1.alpha"]
+        )
+        assert model[0].weight.grad.to_local().shape == (2, 4)
+    assert not tracker.is_active()  # So no TaLU call traverses the autograd graph.
+
+
+def test_a_shard_that_is_read_outside_the_model_is_not_tensor_parallelism(run):
+    run(check_fsdp_with_logged_gradients)
 
 
 def check_convert_after_wrapping(wrap):
