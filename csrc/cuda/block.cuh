@@ -70,8 +70,22 @@ struct Block {
     split = is_cluster ? index - quotient * divisor : quotient;
   }
 
-  TALU_KERNEL_INLINE int64_t first_channel() const {
-    return int64_t(tile) * launch.smem.tile_channels;
+  // Of the tile's channel `channel_index`: replica * channels + channel. See Tiling.
+  TALU_KERNEL_INLINE int64_t get_replicated_channel(unsigned channel_index) const {
+    return int64_t(tile) * launch.smem.tile_channels + channel_index;
+  }
+
+  // There are at most 8 replicas, so a loop is cheaper than a 64-bit division.
+  TALU_KERNEL_INLINE int64_t get_channel(unsigned channel_index) const {
+    int64_t channel = get_replicated_channel(channel_index);
+    TALU_NO_UNROLL
+    while (channel >= launch.channels) channel -= launch.channels;
+    return channel;
+  }
+
+  // Whether this block stores the results of the tile's channel `channel_index`.
+  TALU_KERNEL_INLINE bool owns_channel(unsigned channel_index) const {
+    return split == 0 && get_replicated_channel(channel_index) < launch.channels;
   }
 
   // See SmemLayout.
@@ -86,7 +100,7 @@ struct Block {
     return reinterpret_cast<Scalar*>(shared_memory() + launch.smem.scratch_offset);
   }
 
-  // Reduces the scratch to this block's totals, and stores them for the tile's other blocks.
+  // Reduces the scratch to this block's totals, and stores them for the channels' other blocks.
   TALU_KERNEL_INLINE void block_reduce_sum(int num_sums, bool shared_alpha) const {
     const unsigned channels = launch.smem.tile_channels, run = launch.channel_columns;
     // One sum's scratch is [group and folded row, channel, run].
@@ -97,9 +111,12 @@ struct Block {
           scratch() + total_index / channels * sum_size + total_index % channels * run;
       return [=](unsigned i) { return first[i + (run == 1 ? i : i / run) * (channels - 1) * run]; };
     });
-    for (unsigned i = thread_index(); launch.partial_splits > 1 && i < num_sums * channels;
+    TALU_NO_UNROLL
+    for (unsigned i = thread_index(); launch.partial_terms > 1 && i < num_sums * channels;
          i += thread_count()) {
-      partials(num_sums)[split * num_sums * channels + i] = Scalar(totals()[i]);
+      const int64_t channel = get_replicated_channel(i % channels);
+      if (channel >= launch.replicated_channels) continue;
+      partials(i / channels)[split * launch.replicated_channels + channel] = Scalar(totals()[i]);
     }
     if (shared_alpha && thread_index() < kWarpSize) {
       auto total = sum_strided<double, 1>(thread_index(), kWarpSize, channels, [&](unsigned i) {
@@ -110,12 +127,13 @@ struct Block {
     }
   }
 
-  // Replaces the totals with those of all the blocks of this tile.
+  // Replaces the totals with those of all the splits and replicas of this tile's channels.
   TALU_KERNEL_INLINE void reduce_partials(int num_sums) const {
-    const unsigned num_totals = num_sums * launch.smem.tile_channels;
-    reduce_to_totals<12>(num_totals, launch.partial_splits, [&](unsigned total_index) {
-      const Scalar* first = partials(num_sums) + total_index;
-      return [=](unsigned i) { return load_from_l2(first + i * num_totals); };
+    const unsigned channels = launch.smem.tile_channels;
+    const int64_t stride = launch.channels;
+    reduce_to_totals<12>(num_sums * channels, launch.partial_terms, [&](unsigned total_index) {
+      const Scalar* first = partials(total_index / channels) + get_channel(total_index % channels);
+      return [=](unsigned i) { return load_from_l2(first + i * stride); };
     });
   }
 
@@ -133,9 +151,8 @@ struct Block {
   }
 
  private:
-  TALU_KERNEL_INLINE Scalar* partials(int num_sums) const {
-    return static_cast<Scalar*>(launch.partials) +
-           int64_t(tile) * launch.partial_splits * num_sums * launch.smem.tile_channels;
+  TALU_KERNEL_INLINE Scalar* partials(unsigned sum) const {
+    return static_cast<Scalar*>(launch.partials) + sum * launch.partial_terms * launch.channels;
   }
 
   // Sets totals()[t] to the sum of make_loader(t)(i) for i < num_terms, a group of lanes for each.

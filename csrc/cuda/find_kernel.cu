@@ -40,9 +40,12 @@ bool suits_interleaved(const KernelParams& params, const KernelInfo& kernel,
   if (kernel.traversal != Traversal::kInterleaved || channels == 1 || inner % kernel.vec_size == 0)
     return false;
   const Tiling tiling(params, kernel);
-  const int max_threads = inner == 1 ? device.threads_per_block : kMaxThreadsPerUnalignedPlane;
-  return tiling.rows * tiling.row_stride * kernel.vec_size == params.geometry.size() &&
-         tiling.unit_threads <= std::min(max_threads, device.threads_per_block) &&
+  // Replicas need a second launch, which outweighs vectorization below one vector per thread.
+  const int64_t vectors = tiling.rows * tiling.row_stride;
+  if (tiling.replicas > 1 && vectors < device.multiprocessors * device.threads_per_block)
+    return false;
+  return vectors * kernel.vec_size == params.geometry.size() &&
+         tiling.unit_threads <= std::min(kMaxThreadsPerUnalignedPlane, device.threads_per_block) &&
          are_operands_aligned(params, kernel, false);
 }
 

@@ -8,13 +8,11 @@ namespace talu::cuda {
 
 // Calls update(index in the tile, channel, constants) for each channel of the block's tile.
 template <class Op, class Scalar, class Update>
-TALU_KERNEL_INLINE void update_constants(const KernelParams& params, const Block<Scalar>& block,
-                                         Update update) {
+TALU_KERNEL_INLINE void update_constants(const Block<Scalar>& block, Update update) {
   TALU_NO_UNROLL
   for (int i = thread_index(); i < block.launch.smem.tile_channels; i += thread_count()) {
-    const int64_t channel = block.first_channel() + i;
-    if (channel < params.geometry.channels)
-      update(i, channel, block.constants(i, Op::kNumConstants));
+    if (block.get_replicated_channel(i) < block.launch.replicated_channels)
+      update(i, block.get_channel(i), block.constants(i, Op::kNumConstants));
   }
   sync_block();
 }
@@ -27,7 +25,7 @@ void TALU_KERNEL(kMaxThreadsPerBlock,
   using Loop = ThreadLoop<Op, T, vec_size, traversal>;
   const Block<Scalar> block(launch);
   grid_dependency_wait();
-  update_constants<Op>(params, block, [&](int, int64_t channel, Scalar* constants) {
+  update_constants<Op>(block, [&](int, int64_t channel, Scalar* constants) {
     Op::prepare(params, channel, constants);
   });
 
@@ -40,14 +38,14 @@ void TALU_KERNEL(kMaxThreadsPerBlock,
     if (launch.strategy == ReductionStrategy::kCluster) sync_cluster();
     if (launch.strategy == ReductionStrategy::kGrid) sync_grid();
     if (launch.stages & kFinalize) {
-      if (launch.has_sums && launch.partial_splits > 1) block.reduce_partials(Op::kNumSums);
-      update_constants<Op>(params, block, [&](int i, int64_t channel, Scalar* constants) {
+      if (launch.has_sums && launch.partial_terms > 1) block.reduce_partials(Op::kNumSums);
+      update_constants<Op>(block, [&](int i, int64_t channel, Scalar* constants) {
         double totals[Op::kNumSums];
         TALU_UNROLL
         for (int k = 0; k < Op::kNumSums; ++k) {
           totals[k] = launch.has_sums ? block.totals()[k * launch.smem.tile_channels + i] : 0;
         }
-        Op::finalize(params, channel, totals, block.split == 0, constants);
+        Op::finalize(params, channel, totals, block.owns_channel(i), constants);
       });
     }
     if (launch.stages & kReduceGradAlpha && block.index == block_count() - 1) {

@@ -11,11 +11,6 @@ namespace {
 
 int align_to_vector(size_t bytes) { return int(ceil_div(bytes, kVectorBytes)) * kVectorBytes; }
 
-int64_t count_blocks(const KernelParams& params, const KernelInfo& kernel,
-                     const LaunchConfig& config) {
-  return Tiling(params, kernel).count_tiles(config.threads_per_tile) * config.splits;
-}
-
 size_t count_alpha_partial_bytes(const KernelParams& params, int64_t blocks) {
   return params.sums_alpha_across_channels() ? blocks * sizeof(double) : 0;
 }
@@ -29,9 +24,12 @@ LaunchParams make_launch_params(const KernelParams& params, const KernelInfo& ke
   launch.threads_per_tile = config.threads_per_tile;
   launch.workers_per_block = config.threads / config.threads_per_tile;
   launch.tiles = unsigned(tiling.count_tiles(config.threads_per_tile));
-  launch.splits = launch.partial_splits = config.splits;
+  launch.splits = config.splits;
   launch.partial_blocks = launch.tiles * launch.splits;
   launch.channel_columns = interleaved ? unsigned(params.geometry.inner) : 1;
+  launch.partial_terms = unsigned(config.splits * tiling.replicas);
+  launch.channels = params.geometry.channels;
+  launch.replicated_channels = launch.channels * tiling.replicas;
 
   launch.width = tiling.width;
   launch.row_stride = tiling.row_stride;
@@ -98,11 +96,11 @@ SmemLayout make_smem_layout(const KernelParams& params, const KernelInfo& kernel
 size_t count_workspace_bytes(const KernelParams& params, const KernelInfo& kernel,
                              const LaunchConfig& config) {
   if (!are_sums_read(params, kernel)) return 0;
-  const int64_t blocks = count_blocks(params, kernel, config);
-  const size_t bytes_per_block = make_smem_layout(params, kernel, config).tile_channels *
-                                 kernel.num_sums * kernel.scalar_bytes;
-  return count_alpha_partial_bytes(params, blocks) +
-         (config.splits > 1 ? blocks * bytes_per_block : 0);
+  const Tiling tiling(params, kernel);
+  const int64_t blocks = tiling.count_tiles(config.threads_per_tile) * config.splits;
+  const int64_t terms = config.splits * tiling.replicas;
+  const size_t bytes_per_term = params.geometry.channels * kernel.num_sums * kernel.scalar_bytes;
+  return count_alpha_partial_bytes(params, blocks) + (terms > 1 ? terms * bytes_per_term : 0);
 }
 
 void run(const KernelParams& params, const KernelInfo& kernel, const LaunchConfig& config,

@@ -42,8 +42,10 @@ struct LaunchParams {
   bool reversed;  // Whether blocks take the tiles and splits in reverse order.
   unsigned threads_per_tile, workers_per_block;
   unsigned tiles, splits;
-  unsigned partial_splits, partial_blocks;  // Of the launch that wrote the partial sums.
-  unsigned channel_columns;                 // A channel's consecutive columns in a tile.
+  // Of the launch that wrote the partial sums. A channel has a term per split and replica.
+  unsigned partial_terms, partial_blocks;
+  unsigned channel_columns;  // A channel's consecutive columns in a tile.
+  int64_t channels, replicated_channels;
 
   // See Tiling. A thread leaves a run at column `wrap`, which it never reaches in a single run.
   int64_t width, row_stride, run_vectors, skip;
@@ -57,7 +59,7 @@ struct LaunchParams {
   SmemLayout smem;
   int smem_bytes;
   double* alpha_partials;  // [block]
-  void* partials;          // [tile, split, sum, channel]
+  void* partials;          // [sum, split, replica, channel]
 };
 
 inline bool are_sums_read(const KernelParams& params, const KernelInfo& kernel) {

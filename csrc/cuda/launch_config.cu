@@ -107,14 +107,14 @@ LaunchConfig choose_launch_config(const KernelParams& params, const KernelInfo& 
   const int64_t min_splits = ceil_div(vectors, workers * kMaxIterations);
   config.splits = int(choose_splits_for_occupancy(tiles, resident_blocks, min_splits, max_splits));
   const int cached_iterations = count_cacheable_iterations(params, kernel, config, device);
-  if (cached_iterations > 0 && config.splits <= device.blocks_per_cluster) {
+  if (cached_iterations > 0 && config.splits <= device.blocks_per_cluster && tiling.replicas == 1) {
     // Clusters run in waves, so a tensor larger than all shared memory can pass through by tiles.
     const int64_t splits_to_cache = ceil_div(vectors, workers * cached_iterations);
     if (splits_to_cache <= device.blocks_per_cluster) {
       config.splits = int(std::max<int64_t>(config.splits, splits_to_cache));
     }
     if (config.splits > 1) config.strategy = ReductionStrategy::kCluster;
-  } else if (config.splits > 1) {
+  } else if (config.splits * tiling.replicas > 1) {
     const bool fits_cooperative_launch = cached_iterations > 0 &&
                                          device.supports_cooperative_launch &&
                                          tiles * config.splits <= resident_blocks;

@@ -8,6 +8,9 @@
 //
 // A digit is an element's channel. Peeled elements take scalar loads. Every run of a channel has
 // the same alignment, and every run is given the vector count of the worst aligned one.
+//
+// Short folded rows make one tile. Long ones are tiled as if each row had channels of its own, so
+// that a tile stays narrow. A channel then has a replica in each row, possibly in another tile.
 #pragma once
 
 #include <numeric>
@@ -17,6 +20,8 @@
 namespace talu::cuda {
 
 struct Tiling {
+  static constexpr int64_t kMaxShortRow = 64;  // In elements.
+
   int64_t rows;
   int64_t row_stride;   // In vectors.
   int64_t run_vectors;  // A thread's consecutive vectors in a row.
@@ -24,6 +29,7 @@ struct Tiling {
   int64_t width;        // The threads that cover a row.
   // The narrowest tile that holds whole channels. Every tile is a multiple of it.
   int64_t unit_threads, unit_channels;
+  int64_t replicas = 1;
 
   Tiling(Geometry geometry, Traversal traversal, int vec_size) {
     const auto [outer, channels, inner] = geometry;
@@ -34,8 +40,14 @@ struct Tiling {
       width = row_stride = folded_rows * channels * inner / vec_size;
       run_vectors = 1;
       peeled = 0;
-      unit_channels = folded_rows > 1 ? channels : vec_size / inner_alignment;
-      unit_threads = folded_rows * unit_channels * inner / vec_size;
+      if (folded_rows > 1 && channels * inner <= kMaxShortRow) {
+        unit_channels = channels;
+        unit_threads = width;
+      } else {
+        unit_channels = vec_size / inner_alignment;
+        unit_threads = inner / inner_alignment;
+        replicas = folded_rows;
+      }
     } else {
       rows = outer;
       row_stride = channels * inner / vec_size;
