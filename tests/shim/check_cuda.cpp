@@ -2,6 +2,7 @@
 // The host compiler builds it on the shim; nvcc builds it to run under compute-sanitizer.
 #include "check_ops.h"
 #include "cuda/backend.h"
+#include "cuda/tiling.h"
 
 namespace talu::check {
 namespace {
@@ -14,9 +15,21 @@ constexpr cuda::DeviceProperties kDevices[] = {
 
 std::map<std::string, int> launch_counts;
 
+// On a GPU, removes the features that it or the compiled code lacks.
+cuda::DeviceProperties limit_to_hardware(cuda::DeviceProperties device) {
+#ifdef __CUDACC__
+  setenv("TALU_CUDA_PLANS", "cluster,grid", 1);
+  const cuda::DeviceProperties& hardware = cuda::get_device_properties(0);
+  device.blocks_per_cluster = std::min(device.blocks_per_cluster, hardware.blocks_per_cluster);
+  device.supports_cooperative_launch &= hardware.supports_cooperative_launch;
+  device.supports_pdl &= hardware.supports_pdl;
+#endif
+  return device;
+}
+
 struct CudaBackend {
   static constexpr bool kRecomputesPooling = true;
-  const cuda::DeviceProperties& device;
+  const cuda::DeviceProperties device;
 
   void run(const KernelParams& params) const {
     const cuda::KernelInfo kernel = cuda::find_kernel(params, device);
@@ -29,21 +42,29 @@ struct CudaBackend {
     name += kernel.vec_size == 1                           ? "scalar "
             : kernel.traversal == cuda::Traversal::kPlanar ? "planar "
                                                            : "interleaved ";
+    if (cuda::Tiling(params, kernel).replicas > 1) name += "replicated ";
     name += kStrategyNames[int(config.strategy)];
     ++launch_counts[name + (config.cached_iterations > 0 ? " cached" : "")];
   }
 };
 
+// Stops at the first shape that fails.
 template <class T>
 void check_cuda(T) {
-  for (const cuda::DeviceProperties& device : kDevices) {
-    CudaBackend backend{device};
-    Checker<T, CudaBackend> checker(backend);
-    for (const Shape& shape : kShapes) {
-      if (&device == kDevices) checker.check_single_pass_ops(shape);
-      checker.check_two_pass_ops(shape);
+  const auto check_devices = [](auto check) {
+    for (size_t i = 0; i < std::size(kDevices) && failure_count == 0; ++i) {
+      CudaBackend backend{limit_to_hardware(kDevices[i])};
+      check(Checker<T, CudaBackend>(backend), i);
     }
-    for (const Image& image : kImages) checker.check_pooling_ops(image);
+  };
+  for (const Shape& shape : kShapes) {
+    check_devices([&](auto checker, size_t device_index) {
+      if (device_index == 0) checker.check_single_pass_ops(shape);
+      checker.check_two_pass_ops(shape);
+    });
+  }
+  for (const Image& image : kImages) {
+    check_devices([&](auto checker, size_t) { checker.check_pooling_ops(image); });
   }
 }
 

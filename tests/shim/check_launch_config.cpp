@@ -1,57 +1,177 @@
-// Checks the loads and the occupancy that an H100 is given, for every channel count.
+// Checks the launches that real GPUs are given, for every channel count, and runs no kernel.
+// The command line names the GPUs.
+#include <algorithm>
+#include <array>
 #include <cstdio>
-#include <initializer_list>
+#include <map>
+#include <string>
 
-#include "cuda/launch.h"
 #include "cuda/tiling.h"
+#include "launch_hook.h"
 
 namespace talu::cuda {
 namespace {
 
-constexpr DeviceProperties kH100{132, 512, 227 << 10, 228 << 10, 1, false, true};
-int failure_count = 0;
+constexpr int64_t kMaxChannels = 4096;
+constexpr Dtype kDtypes[] = {Dtype::kFloat64, Dtype::kFloat32, Dtype::kFloat16, Dtype::kBFloat16};
+
+// From the CUDA programming guide's table of technical specifications per compute capability.
+struct Gpu {
+  int major, multiprocessors;
+  int threads_per_multiprocessor, blocks_per_multiprocessor;
+  int smem_kib_per_block, smem_kib_per_multiprocessor;
+
+  DeviceProperties get_properties(bool all_strategies) const {
+    return {multiprocessors,
+            kMaxThreadsPerBlock,
+            smem_kib_per_block << 10,
+            smem_kib_per_multiprocessor << 10,
+            all_strategies && major >= 9 ? 8 : 1,
+            all_strategies,
+            major >= 9};
+  }
+
+  int64_t count_resident_blocks(const KernelInfo& kernel, int threads, int smem_bytes) const {
+    const int reserved_smem = (smem_kib_per_multiprocessor - smem_kib_per_block) << 10;
+    return multiprocessors *
+           std::min({blocks_per_multiprocessor,
+                     std::min(threads_per_multiprocessor, kernel.resident_threads) / threads,
+                     (smem_kib_per_multiprocessor << 10) / (smem_bytes + reserved_smem)});
+  }
+};
+
+const std::map<std::string, Gpu> kGpus{
+    {"sm_75", {7, 40, 1024, 16, 64, 64}},      // T4
+    {"sm_80", {8, 108, 2048, 32, 163, 164}},   // A100
+    {"sm_86", {8, 82, 1536, 16, 99, 100}},     // RTX 3090
+    {"sm_90", {9, 132, 2048, 32, 227, 228}},   // H100
+    {"sm_120", {12, 170, 1536, 24, 99, 100}},  // RTX 5090
+};
+
+int64_t launch_count = 0, failure_count = 0;
 
 void expect(bool condition, const char* message, const KernelParams& params) {
-  if (condition) return;
-  const auto [outer, channels, inner] = params.geometry;
-  std::printf("[%ld, %ld, %ld] of dtype %d: %s\n", long(outer), long(channels), long(inner),
-              int(params.dtype), message);
-  ++failure_count;
+  if (condition || ++failure_count > 20) return;
+  const Geometry& geometry = params.geometry;
+  std::printf("[%ld, %ld, %ld], op %d, dtype %d, stages %u: %s\n", long(geometry.outer),
+              long(geometry.channels), long(geometry.inner), int(params.op), int(params.dtype),
+              params.stages, message);
 }
 
-void check_occupancy(const KernelParams& params) {
-  const KernelInfo kernel = find_kernel(params, kH100);
-  const LaunchConfig config = choose_launch_config(params, kernel, kH100);
+void plan_launches(const KernelParams& params, const KernelInfo& kernel,
+                   const DeviceProperties& device) {
+  alignas(kVectorBytes) static char workspace[kVectorBytes];
+  run(params, kernel, choose_launch_config(params, kernel, device), device, workspace, nullptr);
+}
+
+void check_limits(const Gpu& gpu, const KernelParams& params, const KernelInfo& kernel,
+                  const LaunchParams& launch, int threads) {
+  ++launch_count;
+  const int64_t blocks = int64_t(launch.tiles) * launch.splits;
+  expect(0 < blocks && blocks <= INT32_MAX, "the block count is out of range", params);
+  expect(threads % kWarpSize == 0 && threads <= kMaxThreadsPerBlock && launch.workers_per_block > 0,
+         "the thread count is out of range", params);
+  expect(launch.smem_bytes <= gpu.smem_kib_per_block << 10, "too much shared memory", params);
+  if (launch.strategy == ReductionStrategy::kCluster) {
+    expect(gpu.major >= 9 && launch.splits <= 8, "the cluster is too large", params);
+  } else if (launch.strategy == ReductionStrategy::kGrid) {
+    expect(blocks <= gpu.count_resident_blocks(kernel, threads, launch.smem_bytes),
+           "the blocks of a cooperative launch are not all resident", params);
+  }
+}
+
+// A pooling op's geometry is its output's, which is square here.
+KernelParams make_params(OpKind op, Dtype dtype, int64_t batch, int64_t channels, int64_t side,
+                         bool channels_last) {
+  alignas(kVectorBytes) static char memory[kVectorBytes];
+  const int64_t plane = side * side;
+  KernelParams params{op, dtype,
+                      channels == 1   ? Geometry{1, 1, batch * plane}
+                      : channels_last ? Geometry{batch * plane, channels, 1}
+                                      : Geometry{batch, channels, plane}};
+  params.grad_alpha = {memory, 0};
+  if (op < OpKind::kNormTaluPool) return params;
+  const int64_t step = channels_last ? channels : 1;
+  params.operands[kInput + 1] = memory;
+  params.gaps[0] = {step, step};
+  params.gaps[1] = {step * side, 2 * step * side};
+  return params;
+}
+
+void check_every_op(const Gpu& gpu) {
+  KernelParams params;
+  launch_hook = [&](const KernelInfo& kernel, const LaunchParams& launch, int threads) {
+    check_limits(gpu, params, kernel, launch, threads);
+  };
+  const DeviceProperties device = gpu.get_properties(false), opted_in = gpu.get_properties(true);
+  for (int op = 0; op <= int(OpKind::kTaluNormPoolBackwardElemt); ++op) {
+    for (const Dtype dtype : kDtypes) {
+      for (int64_t channels = 1; channels <= kMaxChannels; ++channels) {
+        for (const bool channels_last : {false, true}) {
+          // The planes are 7x7, 3x3 and 16x16 in turn. NHWC has enough rows to fold.
+          const int64_t side = channels_last ? 8 : std::array{7, 3, 16}[channels % 3];
+          params = make_params(OpKind(op), dtype, 64, channels, side, channels_last);
+          const KernelInfo kernel = find_kernel(params, device);
+          plan_launches(params, kernel, device);
+          // Only an op with two passes has other strategies.
+          if (kernel.num_reused_operands > 0) plan_launches(params, kernel, opted_in);
+        }
+      }
+    }
+  }
+}
+
+// Every block sums its channels' partial sums again, from L2. Fewer channels make fewer tiles
+// with more splits each, and a tensor of under 6 MB, for which the fraction is larger.
+void check_partial_sum_traffic(const Gpu& gpu, Dtype dtype) {
+  constexpr int kPasses = 5;  // Of BatchNorm's backward over a full-size tensor.
+  const DeviceProperties device = gpu.get_properties(false);
+  for (int64_t channels = 768; channels <= kMaxChannels; ++channels) {
+    const KernelParams params{OpKind::kNormTaluBackward, dtype, {4096, channels, 1}};
+    launch_hook = [&](const KernelInfo& kernel, const LaunchParams& launch, int) {
+      if (!(launch.stages & kFinalize) || launch.partial_terms == 1) return;
+      const double bytes = double(launch.tiles) * launch.splits * launch.partial_terms *
+                           launch.smem.tile_channels * kernel.num_sums * kernel.scalar_bytes;
+      expect(bytes <= 0.1 * kPasses * params.geometry.size() * kernel.element_bytes,
+             "the partial sums are more than 10% of the traffic", params);
+    };
+    plan_launches(params, find_kernel(params, device), device);
+  }
+}
+
+void check_occupancy(const DeviceProperties& device, const KernelParams& params) {
+  const KernelInfo kernel = find_kernel(params, device);
+  const LaunchConfig config = choose_launch_config(params, kernel, device);
   const Tiling tiling(params, kernel);
   const int64_t resident_blocks =
-      kH100.multiprocessors * (kernel.resident_threads / config.threads);
+      device.multiprocessors * (kernel.resident_threads / config.threads);
   const int64_t blocks = tiling.count_tiles(config.threads_per_tile) * config.splits;
   // A partial last tile counts as a fraction of a block.
   const double full_blocks = double(tiling.width) / config.threads_per_tile * config.splits;
   const double block_fill = full_blocks / (ceil_div(blocks, resident_blocks) * resident_blocks);
-  expect(block_fill >= 0.85, "the waves of blocks are less than 85% full", params);
-  // A tile of folded rows has a fixed width, which may divide the block badly.
   const double thread_fill = 1 - double(config.threads % config.threads_per_tile) / config.threads;
-  const bool is_folded = tiling.rows != params.geometry.outer;
-  expect(is_folded ? thread_fill > 0.5 : block_fill * thread_fill >= 0.85,
-         "too many threads are idle", params);
+  expect(block_fill >= 0.85, "the waves of blocks are less than 85% full", params);
+  expect(thread_fill >= 0.85, "more than 15% of a block's threads are idle", params);
 }
 
-void check_launch_configs(Dtype dtype) {
-  for (int64_t channels = 2; channels <= 2560; ++channels) {
+void check_utilization(const Gpu& gpu, Dtype dtype) {
+  const DeviceProperties device = gpu.get_properties(false);
+  for (int64_t channels = 2; channels <= kMaxChannels; ++channels) {
     for (const Geometry geometry : {Geometry{1024, channels, 3136}, {1024 * 3136, channels, 1}}) {
-      check_occupancy({OpKind::kNormTaluBackward, dtype, geometry});
+      check_occupancy(device, {OpKind::kNormTaluBackward, dtype, geometry});
     }
   }
   for (const Geometry geometry : {Geometry{128, 512, 49},
                                   {128, 256, 196},
                                   {32, 192, 289},
                                   {32, 64, 1225},
-                                  {32 * 784, 58, 1},
-                                  {32 * 196, 116, 1},
-                                  {8 * 50176, 3, 1}}) {
+                                  {64 * 784, 58, 1},
+                                  {64 * 196, 116, 1},
+                                  {8 * 50176, 3, 1},
+                                  {4096, 1500, 1},
+                                  {4096, 1001, 1}}) {
     const KernelParams params{OpKind::kNormTalu, dtype, geometry};
-    const KernelInfo kernel = find_kernel(params, kH100);
+    const KernelInfo kernel = find_kernel(params, device);
     expect(kernel.vec_size * kernel.element_bytes == kVectorBytes, "loads are not vectorized",
            params);
   }
@@ -60,9 +180,16 @@ void check_launch_configs(Dtype dtype) {
 }  // namespace
 }  // namespace talu::cuda
 
-int main() {
-  talu::cuda::check_launch_configs(talu::Dtype::kBFloat16);
-  talu::cuda::check_launch_configs(talu::Dtype::kFloat32);
-  std::printf("%d wrong\n", talu::cuda::failure_count);
-  return talu::cuda::failure_count > 0;
+int main(int argc, char** argv) {
+  using namespace talu::cuda;
+  for (int i = 1; i < argc; ++i) {
+    const Gpu& gpu = kGpus.at(argv[i]);
+    check_every_op(gpu);
+    for (const talu::Dtype dtype : {talu::Dtype::kBFloat16, talu::Dtype::kFloat32}) {
+      check_partial_sum_traffic(gpu, dtype);
+      check_utilization(gpu, dtype);
+    }
+  }
+  std::printf("%ld launches, %ld wrong\n", long(launch_count), long(failure_count));
+  return failure_count > 0;
 }

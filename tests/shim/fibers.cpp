@@ -1,15 +1,22 @@
 // Replaces csrc/cuda/runtime.cu: runs a launch on the host, each thread as a fiber. It checks
-// indexing, tails and reductions, and says nothing of speed or of real races.
+// indexing, tails and reductions, and says nothing of speed or of the memory model.
+//
+//   TALU_SHIM_SEED             seeds the order of the blocks, and of the fibers between barriers
+//   TALU_SHIM_OMITTED_BARRIER  a call site, as path:line, whose barrier does not wait
 #include <ucontext.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
 #include <memory>
+#include <numeric>
+#include <random>
+#include <string>
 #include <vector>
 
 #include "cuda/platform.cuh"
 #include "cuda/runtime.h"
+#include "launch_hook.h"
 
 namespace talu::cuda {
 namespace {
@@ -58,9 +65,25 @@ Group* group;
 Fiber* current;
 ucontext_t scheduler;
 
+template <class T>
+void shuffle_order(std::vector<T>& items) {
+  static const char* seed = std::getenv("TALU_SHIM_SEED");
+  static std::minstd_rand generator(seed ? std::stoul(seed) : 1);
+  for (size_t count = items.size(); count > 1; --count) {
+    std::swap(items[count - 1], items[generator() % count]);
+  }
+}
+
+bool is_omitted(std::source_location call_site) {
+  static const char* omitted = std::getenv("TALU_SHIM_OMITTED_BARRIER");
+  return omitted &&
+         (call_site.file_name() + (":" + std::to_string(call_site.line()))).ends_with(omitted);
+}
+
 void arrive(Barrier& barrier, size_t expected) {
   barrier.push_back(current);
   if (barrier.size() == expected) {
+    shuffle_order(barrier);
     group->ready.insert(group->ready.end(), barrier.begin(), barrier.end());
     barrier.clear();
   }
@@ -73,8 +96,8 @@ void run_thread() {
   --group->unfinished;
 }
 
-// The fiber that became ready last runs first. Some threads then get far ahead of the others, which
-// shows up a missing barrier.
+// The fibers that became ready last run first, in random order. Some warps then get far ahead of
+// the others, which exposes a missing barrier.
 void run_group(Group& running, unsigned first_block) {
   static std::deque<Fiber> fibers;
   group = &running;
@@ -100,6 +123,7 @@ void run_group(Group& running, unsigned first_block) {
       group->ready.push_back(&fiber);
     }
   }
+  shuffle_order(group->ready);
   while (!group->ready.empty()) {
     current = group->ready.back();
     group->ready.pop_back();
@@ -115,9 +139,16 @@ unsigned thread_count() { return group->threads; }
 unsigned block_index() { return current->block->index; }
 unsigned block_count() { return group->launch.tiles * group->launch.splits; }
 char* shared_memory() { return current->block->shared.data(); }
-void sync_block() { arrive(current->block->barrier, group->threads); }
-void sync_cluster() { arrive(group->barrier, group->threads * group->blocks); }
-void sync_grid() { sync_cluster(); }
+
+void sync_block(std::source_location call_site) {
+  if (!is_omitted(call_site)) arrive(current->block->barrier, group->threads);
+}
+
+void sync_cluster(std::source_location call_site) {
+  if (!is_omitted(call_site)) arrive(group->barrier, group->threads * group->blocks);
+}
+
+void sync_grid(std::source_location call_site) { sync_cluster(call_site); }
 
 double exchange_in_warp(double value, int distance) {
   Warp& warp = current->block->warps[current->index / kWarpSize];
@@ -133,6 +164,7 @@ void check_alignment(const void* address, size_t bytes) {
 
 bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const LaunchParams& launch,
                    int threads, const DeviceProperties& device, CUstream_st*) {
+  if (launch_hook) return launch_hook(kernel, launch, threads), true;
   const unsigned blocks = launch.tiles * launch.splits;
   require(blocks > 0 && threads % kWarpSize == 0 && threads <= device.threads_per_block,
           "bad grid");
@@ -145,11 +177,14 @@ bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const L
     blocks_per_group = blocks;
     require(device.supports_cooperative_launch, "no cooperative launch on this device");
   }
-  for (unsigned first = 0; first < blocks; first += blocks_per_group) {
+  std::vector<unsigned> group_indices(blocks / blocks_per_group);
+  std::iota(group_indices.begin(), group_indices.end(), 0);
+  shuffle_order(group_indices);
+  for (const unsigned index : group_indices) {
     Group running{
         kernel, params, launch, unsigned(threads), blocks_per_group, threads * blocks_per_group,
         {},     {}};
-    run_group(running, first);
+    run_group(running, index * blocks_per_group);
   }
   return true;
 }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <source_location>
 
 #include "cuda/backend.h"
 
@@ -17,9 +18,9 @@ unsigned thread_count();
 unsigned block_index();
 unsigned block_count();
 char* shared_memory();
-void sync_block();
-void sync_cluster();
-void sync_grid();
+void sync_block(std::source_location call_site = std::source_location::current());
+void sync_cluster(std::source_location call_site = std::source_location::current());
+void sync_grid(std::source_location call_site = std::source_location::current());
 double exchange_in_warp(double value, int distance);
 
 // Launches run one after the other here.

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <functional>
+
+#include "cuda/launch.h"
+
+namespace talu::cuda {
+
+// If set, the shim passes each launch to it and runs no kernel.
+inline std::function<void(const KernelInfo&, const LaunchParams&, int threads)> launch_hook;
+
+}  // namespace talu::cuda
