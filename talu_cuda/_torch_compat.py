@@ -11,7 +11,7 @@ from torch import Tensor, compiler, distributed, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch._prims_common import suggest_memory_format as suggest_memory_format
 from torch.autograd import _unsafe_preserve_version_counter, forward_ad
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.module import (
     _global_backward_hooks,
     _global_backward_pre_hooks,
@@ -98,11 +98,6 @@ def has_no_hooks(module: nn.Module) -> bool:
         or _global_backward_pre_hooks
         or ("_compiled_call_impl" in state and state["_compiled_call_impl"] is not None)
     )
-
-
-def has_no_hooks_or_overrides(module: nn.Module) -> bool:
-    """Whether calling ``module`` runs its class's ``forward`` and nothing else."""
-    return "forward" not in module.__dict__ and has_no_hooks(module)
 
 
 @constant_under_compile
@@ -211,15 +206,17 @@ def get_offload_hook(module: nn.Module) -> Any:
 
 # `fuse`
 
-BatchNormBase = _BatchNorm
+BatchNormBase, NormBase = _BatchNorm, _NormBase  # The second includes InstanceNorm.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 torch_assert = torch._assert
+# Where ``group_norm`` is known to keep that layout. Elsewhere its output is contiguous.
+_HAS_CUDA_NHWC_GROUP_NORM = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 16)
+CHANNELS_LAST_GROUP_NORM_DEVICE_TYPES = {"cpu", "cuda"} if _HAS_CUDA_NHWC_GROUP_NORM else {"cpu"}
 map_instances = tree_map_only
 is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # Whether they share a storage.
 
 _autograd: Any = torch._C._autograd
 _get_top_hooks = _autograd._top_saved_tensors_default_hooks
-_EMPTY_MODULE_STATE = vars(nn.Module())
 
 # Not None while torch.compile intercepts new frames, as it does below one that it has skipped.
 get_dynamo_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
@@ -245,32 +242,6 @@ _CONV_FORWARDS = tuple(
     for cls in (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d)
     if is_defined_in(cls._conv_forward, "torch")
 )
-
-
-def make_batch_norm_registries(mean: Any, var: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
-    """Return the ``_parameters`` and ``_buffers`` of a BatchNorm that counts no batches."""
-    buffers = {"running_mean": mean, "running_var": var, "num_batches_tracked": None}
-    return {"weight": weight, "bias": bias}, buffers
-
-
-def make_batch_norm(
-    cls: type[nn.Module], channel_count: int, arguments: tuple[Any, ...]
-) -> nn.Module:
-    """Return a module whose call is ``F.batch_norm(input, *arguments)``, without ``__init__``."""
-    parameters, buffers = make_batch_norm_registries(*arguments[:4])
-    training, momentum, eps = arguments[4:]
-    module = object.__new__(cls)
-    vars(module).update(
-        _EMPTY_MODULE_STATE,
-        _parameters=parameters,
-        _buffers=buffers,
-        num_features=channel_count,
-        training=training,
-        momentum=momentum,
-        eps=eps,
-        track_running_stats=True,
-    )
-    return module
 
 
 def get_buffers(module: nn.Module) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from .._model_checks import require_module
 from .._torch_compat import (
     REPLICATE_METHOD,
     BatchNormBase,
+    NormBase,
     get_dynamo_callback,
     has_builtin_call,
     is_defined_in,
@@ -25,7 +26,7 @@ from .._torch_compat import (
 )
 from ..modules import TaLU
 from .decorators import replace_unwrapped
-from .known_code import CONVOLUTIONS, LAYERS
+from .op_registry import CONVOLUTIONS, LAYERS
 from .rewriter import REWRITTEN, Rewritten, get_rewritten, rewrite_function
 from .runtime import RECOMPUTE, Context
 from .source import SourceError, find_methods
@@ -33,7 +34,9 @@ from .source import SourceError, find_methods
 # `fusion_report` substitutes a context that records.
 context_factory: ContextVar[Callable[[bool], Context]] = ContextVar("factory", default=Context)
 
-_PATTERN_LAYERS = (TaLU, BatchNormBase, nn.MaxPool2d, *CONVOLUTIONS)
+_PATTERN_LAYERS = (TaLU, NormBase, nn.GroupNorm, nn.MaxPool2d, *CONVOLUTIONS)
+# The classes of torch.nn that may call a TaLU.
+_TORCH_PARENTS = (nn.Sequential, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")
 _rewritten_classes: WeakSet[type] = WeakSet()
 
@@ -83,7 +86,7 @@ def select_modules(model: nn.Module) -> list[nn.Module]:
 
 def _has_own_forward(module: nn.Module) -> bool:
     forward = inspect.getattr_static(type(module), "forward")
-    if forward is nn.Sequential.forward or isinstance(module, BatchNormBase):
+    if any(forward is cls.forward for cls in _TORCH_PARENTS) or isinstance(module, BatchNormBase):
         return type(module) not in LAYERS
     forward = inspect.unwrap(forward)
     return not (

@@ -1,39 +1,23 @@
-"""Build chains of deferred operations along the pattern table, and compute them."""
+"""Build chains of deferred operations along the pattern table, and evaluate them."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._ops.builtin_batch_norm import INPUT_RANKS, is_fusable_batch_norm
-from .._ops.collectives import get_sync_group
+from .._ops.builtin_layers import get_hooked_modules
+from .._ops.chain import BATCH, GROUP, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
-from .._ops.layers import get_hooked_modules, is_fusable_activation
-from .._torch_compat import (
-    can_push_saved_tensor_hooks,
-    get_alpha,
-    get_batch_norm_state,
-    get_children,
-    has_no_hooks,
-    has_process_group,
-    is_alias,
-    make_batch_norm,
-)
-from . import known_code, patterns
-from .patterns import ADD, BIAS, MULTIPLY, NORM, POOL, TALU, TRANSITIONS, Deferred
+from .._torch_compat import can_push_saved_tensor_hooks, has_no_hooks, is_alias
+from . import patterns
+from .deferred import Deferred, PendingChain
+from .op_registry import CONTAINER_TYPES, SIDE_EFFECT_FREE_TYPES
+from .patterns import ADD, MULTIPLE_USERS, NO_PATTERN, PARTIAL_PATTERNS, STEPS, UNKNOWN_CODE
 from .recomputation import Recomputation
 
-# Why a chain was computed before a TaLU could extend it.
-SECOND_READER = "has a second reader, or passes through a container or a function"
-UNKNOWN_CODE = "was computed early, because other code runs before the TaLU"
-NO_PATTERN = "is part of a chain that matches no pattern"
-
-_CHAINS_OF_ONE_INPUT = (NORM, BIAS, f"{BIAS} -> {NORM}")
 _MAX_ITEM_COUNT = 8
-_NORMS_BY_RANK = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
 
 
 class ChainBuilder:
@@ -44,197 +28,43 @@ class ChainBuilder:
     def __init__(self, recompute: bool) -> None:
         self.pending: list[Deferred] = []
         self.is_synchronizing = False  # Whether a pending BatchNorm will issue collectives.
-        self.recomputation: Recomputation | None = None
-        self.is_compiling = is_dynamo_compiling()
-        self.is_unhooked: Callable[[nn.Module], bool] = has_no_hooks
-        if not self.is_compiling:
-            if recompute:
-                self.recomputation = Recomputation()
-            if (hooked_modules := get_hooked_modules()) is not None:
-                self.is_unhooked = functools.partial(_was_never_hooked, hooked_modules)
+        self.is_compiling = is_compiling = is_dynamo_compiling()
+        self.recomputation = Recomputation() if recompute and not is_compiling else None
+        self.hooked_modules = None if is_compiling else get_hooked_modules()
 
     def materialize(self, value: Any) -> Any:
         """Return ``value`` as the user's code may see it."""
         if type(value) is not Deferred:
             return value
-        tensor = self.compute(value, SECOND_READER)
-        value.is_exclusive = False
-        return tensor
+        return self.materialize_alias(value).value
 
-    def share(self, value: Any) -> Any:
+    def materialize_alias(self, value: Any) -> Any:
         """Return ``value`` for a read of its variable that is not the last."""
-        if type(value) is not Deferred:
-            return value
-        return Deferred(self.materialize(value), False, value.saved_input)
+        if type(value) is Deferred:
+            if value.chain is not None:
+                self.evaluate_chain(value, MULTIPLE_USERS)
+            value.is_exclusive = False
+        return value
 
     def flush(self, value: Any = None) -> Any:
-        """Compute every pending chain, in order, and return ``value`` materialized."""
-        while self.pending:
-            self.compute(self.pending[0], UNKNOWN_CODE)
-        self.is_synchronizing = False
+        """Prepare for unknown code, and return ``value`` materialized."""
+        if self.pending:
+            self.evaluate_pending()
         if self.recomputation is not None:
             self.recomputation.clear()  # A write through `data` changes no version counter.
-        return self.materialize(value) if type(value) is Deferred else value
+        return self.materialize_alias(value).value if type(value) is Deferred else value
 
     def read_operand(self, value: Any) -> Any:
         """Return ``value`` materialized, for an operation that calls its special methods."""
         if type(value) is Deferred:
-            value = self.materialize(value)
-        if (self.pending or self.recomputation) and not self.is_inert(value):
+            value = self.materialize_alias(value).value
+        if (self.pending or self.recomputation) and not self.is_side_effect_free(value):
             self.flush()
         return value
 
     def read_container(self, value: Any) -> Any:
         """`read_operand` for a subscript or ``**``, which calls no method of the items."""
-        return value if type(value) in known_code.CONTAINER_TYPES else self.read_operand(value)
-
-    # Extending chains.
-
-    def defer_activation(self, act: Any, deferred: Deferred) -> Deferred | None:
-        if deferred.chain:
-            is_matched = TALU in TRANSITIONS[deferred.chain]
-            reason = patterns.prepare_activation(deferred, act) if is_matched else NO_PATTERN
-            if reason is not None:
-                self.compute(deferred, reason)
-        elif (act.inplace and not deferred.is_exclusive) or not deferred.value.is_floating_point():
-            return None
-        return self.extend(deferred, TALU, act)
-
-    def defer_batch_norm(self, bn: Any, deferred: Deferred) -> Any:
-        weight, bias, mean, var, counter = get_batch_norm_state(bn)
-        statistics = (mean, var, counter) if bn.training and mean is not None else ()
-        is_synchronized = type(bn) is nn.SyncBatchNorm and get_sync_group(bn) is not None
-        if is_synchronized and self.is_compiling:
-            return None  # Compiled code cannot follow one rank's hooks: all use the built-in op.
-        # Another pending chain may read the statistics that this one updates.
-        for other in self.pending[:]:
-            if other is not deferred and (
-                is_synchronized
-                or self.is_synchronizing
-                or other.chain not in _CHAINS_OF_ONE_INPUT
-                or self.may_alias(other.statistics, (weight, bias, mean, var, counter))
-                or self.may_alias(statistics, _get_operands(other))
-            ):
-                self.compute(other, UNKNOWN_CODE)
-        if deferred.chain and not (
-            NORM in TRANSITIONS[deferred.chain] and self.can_follow_activation(deferred, NORM, None)
-        ):
-            self.compute(deferred, NO_PATTERN)
-        # `Module.type` casts the counter too. An error must be raised at the user's call.
-        is_counter_valid = counter is None or counter.dtype is torch.int64
-        if not (is_counter_valid and self.prepare_batch_norm(deferred, bn)):
-            return self.run_layer(patterns.call_batch_norm, bn, self.flush(deferred))
-        deferred.statistics = statistics
-        self.is_synchronizing = is_synchronized
-        return self.extend(deferred, NORM, bn)
-
-    def defer_block(self, block: Any, deferred: Deferred) -> Deferred | None:
-        """A block is fused already, but in a chain it gains the bias, pooling and recomputation."""
-        bn, act = get_children(block)["bn"], get_children(block)["act"]
-        if not (
-            self.is_unhooked(bn)
-            and self.is_unhooked(act)
-            and type(bn) is not nn.SyncBatchNorm
-            and is_fusable_batch_norm(bn)
-            and is_fusable_activation(act)
-            and self.can_keep_layout(act, deferred.value)
-        ):
-            return None
-        result = self.defer_batch_norm(bn, deferred)
-        return self.defer_activation(act, result if result is deferred else Deferred(result, True))
-
-    def defer_functional_batch_norm(self, deferred: Deferred, arguments: tuple[Any, ...]) -> Any:
-        mean, var, weight, bias, training, momentum, eps = arguments
-        if (
-            deferred.value.dim() not in _NORMS_BY_RANK
-            or not all(each is None or type(each) in self.tensor_types for each in arguments[:4])
-            or (mean is None) != (var is None)
-            or (mean is None and not training)
-            or not {type(training), type(momentum), type(eps)} <= known_code.NUMBER_TYPES
-        ):
-            return None
-        for operand in (weight, bias):
-            if type(operand) is not nn.Parameter:
-                self.read_operand(operand)
-        return self.defer_batch_norm(self.make_batch_norm(deferred.value, arguments), deferred)
-
-    def defer_pooling(self, deferred: Deferred, /, *args: Any, **kwargs: Any) -> bool:
-        is_matched = (
-            POOL in TRANSITIONS[deferred.chain]
-            and "input" not in kwargs
-            and known_code.is_2x2_pooling(*args, **kwargs)
-            and self.can_pool(deferred.value)
-            and (deferred.chain != TALU or self.can_follow_activation(deferred, POOL, None))
-        )
-        if is_matched:
-            self.extend(deferred, POOL, None)
-        return is_matched
-
-    def defer_operator(
-        self, step: str, left: Deferred, right: Deferred, is_inplace: bool
-    ) -> Deferred | None:
-        """Extend the chain of one operand by the other, if a pattern can follow from that."""
-        is_candidate = right.chain or right.is_exclusive
-        if is_candidate and _rank_operand(right, step) > _rank_operand(left, step):
-            orders = (right, left), (left, right)
-        else:
-            orders = (left, right), (right, left)
-        for deferred, other in orders:
-            operand = self.compute(other, NO_PATTERN) if other.chain else other.value
-            name = self.match_operand(deferred, step, operand, deferred is right, is_inplace)
-            if name is None:
-                continue
-            if name not in TRANSITIONS[deferred.chain] or (
-                name == MULTIPLY and not self.can_follow_activation(deferred, name, operand)
-            ):
-                self.compute(deferred, NO_PATTERN)
-            if name in TRANSITIONS[deferred.chain]:
-                is_safe = other.is_exclusive or operand is deferred.saved_input
-                if not (is_safe or type(operand) is nn.Parameter):
-                    deferred.shared_steps += (name,)
-                if other.saved_input is deferred.value or deferred.saved_input is None:
-                    deferred.saved_input = other.saved_input
-                return self.extend(deferred, name, operand)
-        return None
-
-    def can_follow_activation(self, deferred: Deferred, step: str, operand: Any) -> bool:
-        """Whether the op of a longer chain may save the TaLU's input, and keeps the layout."""
-        act, input = deferred.steps.get(TALU), deferred.value
-        if act is None:
-            return True
-        if step != MULTIPLY and not self.can_keep_layout(act, input):
-            return False
-        if not torch.is_grad_enabled() or input.requires_grad or get_alpha(act).requires_grad:
-            return True
-        return not operand.requires_grad if step == MULTIPLY else deferred.is_exclusive
-
-    def extend(self, deferred: Deferred, step: str, operand: Any) -> Deferred:
-        if not deferred.chain:
-            self.pending.append(deferred)
-            deferred.builder = self
-        deferred.chain = TRANSITIONS[deferred.chain][step]
-        deferred.steps[step] = operand
-        return deferred
-
-    def compute(self, deferred: Deferred, reason: str | None) -> Any:
-        """Run the chain and return its result. ``reason`` says why it ends here, for the report."""
-        if deferred.chain:
-            if self.pending[-1] is deferred:
-                self.pending.pop()
-            else:
-                self.pending = [each for each in self.pending if each is not deferred]
-            try:
-                deferred.value = self.run_chain(deferred, reason)
-            finally:
-                deferred.chain, deferred.steps, deferred.shared_steps = "", {}, ()
-                deferred.builder = None
-            deferred.is_exclusive, deferred.statistics = True, ()
-        return deferred.value
-
-    # Small predicates and conversions.
-
-    def is_tensor(self, value: Any) -> bool:
-        return type(value) is Deferred or self.is_dense(value)
+        return value if type(value) in CONTAINER_TYPES else self.read_operand(value)
 
     def read_input(self, value: Any) -> Any:
         """Return a known operation's input as a `Deferred`, or None if it is no dense tensor."""
@@ -242,124 +72,206 @@ class ChainBuilder:
             if not self.is_dense(value):
                 return None
             value = Deferred(value, False)
-        is_shared = not (value.chain or value.is_exclusive)
-        if is_shared and self.pending and self.may_alias_statistics(value.value):
-            self.flush()
+        elif value.is_exclusive or value.chain is not None:
+            return value
+        if self.pending and self.may_alias_statistics(value.value):
+            self.evaluate_pending()
         return value
 
-    def is_inert(self, value: Any) -> bool:
+    def defer_step(self, deferred: Deferred, step: str, operand: Any) -> Deferred | None:
+        """Append ``step`` to the chain of ``deferred``, or else start a new chain with it."""
+        get_skip_reason = STEPS[step].get_skip_reason
+        if deferred.chain is not None:
+            is_matched = (*deferred.chain.steps, step) in PARTIAL_PATTERNS
+            reason = get_skip_reason(deferred, operand) if is_matched else NO_PATTERN
+            if reason is None:
+                return self.extend_chain(deferred, step, operand)
+            self.evaluate_chain(deferred, reason)
+        is_matched = (step,) in PARTIAL_PATTERNS and get_skip_reason(deferred, operand) is None
+        return self.extend_chain(deferred, step, operand) if is_matched else None
+
+    def extend_chain(self, deferred: Deferred, step: str, operand: Any) -> Deferred:
+        """The result is a new object, so that a debugger never shows it for an older variable."""
+        result, chain = (
+            Deferred(deferred.value, deferred.is_exclusive, deferred.saved_input),
+            deferred.chain,
+        )
+        if chain is None:
+            chain = PendingChain(1.0)
+            chain.builder = self
+        else:
+            self.remove_pending(deferred)
+            deferred.value = None
+        result.chain, chain.steps = chain, (*chain.steps, step)
+        STEPS[step].attach(result, operand)
+        self.pending.append(result)
+        return result
+
+    def defer_norm(self, deferred: Deferred, step: str, norm: Norm, layer: Any) -> Deferred | None:
+        """``layer(input)`` runs ``norm`` separately."""
+        is_synchronized = norm.process_group is not None
+        if is_synchronized and self.is_compiling:
+            return None  # Compiled code cannot follow one rank's hooks: all use the built-in op.
+        counter = norm.num_batches_tracked
+        if counter is not None and counter.dtype is not torch.int64:  # `Module.type` casts it.
+            return None
+        statistics: Any = ()
+        if norm.kind == BATCH and norm.running_mean is not None:
+            statistics = norm.running_mean, norm.running_var, counter
+        for other in self.pending[:]:
+            if other is not deferred and (
+                is_synchronized
+                or self.is_synchronizing
+                or self.may_alias(other.chain.statistics, _get_operands(norm))
+                or self.may_alias(statistics, _get_operands(other.chain.norm, other))
+            ):
+                self.evaluate_chain(other, UNKNOWN_CODE)
+        result = self.defer_step(deferred, step, norm)
+        if result is not None:
+            result.chain.layer, result.chain.statistics = layer, statistics
+            self.is_synchronizing = is_synchronized
+        return result
+
+    def defer_operator(
+        self, operator: str, left: Deferred, right: Deferred, is_inplace: bool
+    ) -> Deferred | None:
+        """Extend the chain of one operand by the other, if a pattern can follow from that."""
+        is_swapped = _rank_operand(right, operator) > _rank_operand(left, operator)
+        for is_right in (is_swapped, not is_swapped):
+            deferred, other = (right, left) if is_right else (left, right)
+            operand = self.evaluate_chain(other, NO_PATTERN)
+            step = patterns.match_operator(deferred, operator, operand, is_right, is_inplace)
+            result = None if step is None else self.defer_step(deferred, step, operand)
+            if result is not None:
+                is_safe = other.is_exclusive or operand is result.saved_input
+                if other.saved_input is result.value or result.saved_input is None:
+                    result.saved_input = other.saved_input
+                if step == ADD and not (is_safe or operand is result.saved_input):
+                    result.chain.is_residual_shared = True
+                return result
+        return None
+
+    def evaluate_pending(self) -> None:
+        while self.pending:
+            self.evaluate_chain(self.pending[0], UNKNOWN_CODE)
+
+    def evaluate_chain(self, deferred: Deferred, reason: str) -> Any:
+        """Run the chain and return its result. ``reason`` says why it ends here, for the report."""
+        if (chain := deferred.chain) is not None:
+            try:
+                deferred.value = self.run_pattern(deferred, reason)
+            finally:
+                self.remove_pending(deferred)
+            deferred.is_exclusive = True
+            if chain.norm is not None and chain.norm.process_group is not None:
+                self.is_synchronizing = False
+        return deferred.value
+
+    def remove_pending(self, deferred: Deferred) -> None:
+        deferred.chain = None
+        if self.pending[-1] is deferred:
+            self.pending.pop()
+        else:
+            self.pending = [each for each in self.pending if each is not deferred]
+
+    def is_tensor(self, value: Any) -> bool:
+        return type(value) is Deferred or self.is_dense(value)
+
+    def is_dense(self, value: Any) -> bool:
+        """Whether ``value`` is a strided tensor whose operators are PyTorch's own."""
+        is_plain = type(value) in self.tensor_types
+        return is_plain and value.layout is torch.strided and not value.is_nested
+
+    def is_side_effect_free(self, value: Any) -> bool:
         """Whether reading ``value`` neither runs the user's code nor depends on a pending chain."""
         cls = type(value)
-        if cls in known_code.CONTAINER_TYPES:  # Only what is as small and flat as a shape.
+        if cls in CONTAINER_TYPES:  # Only what is as small and flat as a shape.
             return len(value) <= _MAX_ITEM_COUNT and all(
-                type(item) not in known_code.CONTAINER_TYPES and self.is_inert(item)
+                type(item) not in CONTAINER_TYPES and self.is_side_effect_free(item)
                 for item in ([*value, *value.values()] if cls is dict else value)
             )
         if cls in self.tensor_types:
             return self.is_dense(value) and not self.may_alias_statistics(value)
-        return cls in known_code.INERT_TYPES
+        return cls in SIDE_EFFECT_FREE_TYPES
 
-    def is_foreign_counter(self, tensor: Tensor) -> bool:
-        """Whether it is like ``num_batches_tracked``, and no pending chain reads or writes it."""
-        return tensor.dtype is torch.int64 and not any(
-            NORM in each.steps and get_batch_norm_state(each.steps[NORM])[-1] is not None
-            for each in self.pending
-        )
-
-    # Everything that reads a tensor's shape or computes. `fusion_report` overrides these.
-
-    def is_dense(self, value: Any) -> bool:
-        return patterns.is_dense(value)
-
-    def may_alias(self, written: tuple[Any, ...], read: tuple[Any, ...]) -> bool:
-        return any(
-            self.is_compiling or is_alias(target, tensor)  # Dynamo cannot compare storages.
-            for target in written
-            for tensor in read
-            if target is not None and tensor is not None
-        )
+    def was_hooked(self, module: nn.Module) -> bool:
+        """Whether it has hooks, or had them in the forward pass of the active checkpoint."""
+        if self.hooked_modules is None:
+            return not has_no_hooks(module)
+        if not has_no_hooks(module):
+            self.hooked_modules.add(module)
+        return module in self.hooked_modules
 
     def may_alias_statistics(self, tensor: Tensor) -> bool:
         """Whether it may be a view of a buffer that a pending BatchNorm has yet to update."""
-        if self.is_compiling and tensor.requires_grad:  # Running statistics never do.
-            return False
-        return any(self.may_alias(each.statistics, (tensor,)) for each in self.pending)
+        for deferred in self.pending:
+            if self.may_alias(deferred.chain.statistics, (tensor,)):
+                return True
+        return False
 
-    def can_fold_bias(self, weight: Tensor, bias: Tensor, input: Tensor) -> bool:
-        return (
-            ("cuda" if input.is_cuda else "cpu" if input.is_cpu else None)
-            in patterns.BIAS_FOLDING_DEVICE_TYPES
-            and input.dim() == weight.dim()
-            and type(bias) in BASE_TENSOR_TYPES
-            and type(weight) in BASE_TENSOR_TYPES
-        )
+    def may_alias(self, statistics: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
+        for buffer in statistics:
+            for tensor in tensors:
+                if buffer is not None and tensor is not None and self.is_alias(buffer, tensor):
+                    return True
+        return False
 
-    def can_keep_layout(self, act: Any, input: Tensor) -> bool:
-        return (
-            patterns.has_standard_layout(input)
-            and patterns.is_alpha_on_channel_dim(act)
-            and not (has_process_group() and patterns.is_sharded(act, input))
-        )
+    # A prediction overrides the methods below, since it has no tensors.
 
-    def can_pool(self, input: Tensor) -> bool:
-        return input.dim() == 4 and input.shape[2] > 1 and input.shape[3] > 1
+    def is_alias(self, buffer: Tensor, tensor: Tensor) -> bool:
+        # Dynamo cannot compare storages. Running statistics never require grad.
+        return not tensor.requires_grad if self.is_compiling else is_alias(buffer, tensor)
 
-    def prepare_batch_norm(self, deferred: Deferred, bn: Any) -> bool:
-        """Give the input the layout of the built-in op's output. Return whether that succeeded."""
-        input = deferred.value
+    def has_shape(
+        self, input: Tensor, ranks: Container[int], channel_count: int, norm: Norm | None = None
+    ) -> bool:
+        """Whether a layer accepts ``input`` as a batch. Its own call must raise any error."""
         shape = input.shape
-        if len(shape) not in INPUT_RANKS.get(type(bn), _NORMS_BY_RANK):
+        if len(shape) not in ranks or shape[1] != channel_count or 0 in shape:
             return False
-        if shape[1] != bn.num_features or 0 in shape:
-            return False
-        if input.is_contiguous() or patterns.has_standard_layout(input):
+        if norm is None or norm.kind != GROUP:
             return True
-        if not patterns.is_batch_norm_output_contiguous(input):
-            return False
-        deferred.value, deferred.is_exclusive = input.contiguous(), True
-        return True
+        is_divisible = norm.group_count > 0 and channel_count % norm.group_count == 0
+        has_variance = input.numel() > shape[0] * norm.group_count
+        return is_divisible and has_variance and input.is_floating_point()
 
-    def make_batch_norm(self, input: Tensor, arguments: tuple[Any, ...]) -> Any:
-        """Return the operand of the `NORM` step for ``F.batch_norm(input, *arguments)``."""
-        channel_count = input.shape[1] if arguments[0] is None else arguments[0].numel()
-        if self.is_compiling:
-            return patterns.FunctionalBatchNorm(channel_count, arguments)
-        return make_batch_norm(_NORMS_BY_RANK[input.dim()], channel_count, arguments)
-
-    def match_operand(self, deferred: Deferred, step: str, *args: Any) -> str | None:
-        return patterns.match_operand(deferred, step, *args)
-
-    def run_layer(self, function: Callable[..., Any], layer: Any, input: Any, *args: Any) -> Any:
+    def run_layer(self, function: Callable[..., Any], *args: Any) -> Any:
         if self.recomputation is None:
-            return function(layer, input, *args)
-        return self.recomputation.call_with_handles(function, layer, input, *args)
+            return function(*args)
+        return self.recomputation.call_with_handles(function, *args)
 
-    def run_chain(self, deferred: Deferred, reason: str | None) -> Any:
-        recomputation = self.recomputation
+    def run_pattern(self, deferred: Deferred, reason: str) -> Any:
+        recomputation, chain = self.recomputation, deferred.chain
         if recomputation is None or not (torch.is_grad_enabled() and can_push_saved_tensor_hooks()):
-            return patterns.run_chain(deferred, None)
-        if TALU in deferred.steps or NORM in deferred.steps:
-            for operand in (deferred.value, deferred.steps.get(ADD), deferred.steps.get(MULTIPLY)):
+            return patterns.run_pattern(deferred, None)
+        if chain.act is not None or chain.norm is not None:
+            for operand in (deferred.value, chain.residual, chain.gate):
                 recomputation.retain_output(operand)
-        return patterns.run_chain(deferred, recomputation.register_output)
+        return patterns.run_pattern(deferred, recomputation.register_recompute_fn)
 
 
-def _was_never_hooked(hooked_modules: set[nn.Module], module: nn.Module) -> bool:
-    if not has_no_hooks(module):
-        hooked_modules.add(module)
-    return module not in hooked_modules
+def _get_operands(norm: Norm | None, deferred: Deferred | None = None) -> tuple[Any, ...]:
+    """Return the tensors that ``norm`` and the other steps of ``deferred`` read."""
+    tensors: tuple[Any, ...] = ()
+    if norm is not None:
+        tensors = (
+            norm.weight,
+            norm.bias,
+            norm.running_mean,
+            norm.running_var,
+            norm.num_batches_tracked,
+        )
+    if deferred is not None:
+        chain = deferred.chain
+        tensors += deferred.value, chain.input_bias, chain.residual, chain.gate
+    return tensors
 
 
-def _get_operands(deferred: Deferred) -> tuple[Any, ...]:
-    """Return the tensors that one of `_CHAINS_OF_ONE_INPUT` reads."""
-    steps = deferred.steps
-    state = get_batch_norm_state(steps[NORM]) if NORM in steps else ()
-    return deferred.value, steps.get(BIAS), *state
-
-
-def _rank_operand(deferred: Deferred, step: str) -> int:
+def _rank_operand(deferred: Deferred, operator: str) -> int:
     """Rank the operands of an operator: the chain of the higher one is extended."""
-    transitions = TRANSITIONS[deferred.chain]
-    if deferred.chain and (step in transitions or (step == MULTIPLY and TALU in deferred.steps)):
-        return 3 if NORM in deferred.steps else 2
-    return 1 if deferred.chain or deferred.is_exclusive else 0
+    chain = deferred.chain
+    if chain is None:
+        return 1 if deferred.is_exclusive else 0
+    if (*chain.steps, operator) in PARTIAL_PATTERNS or (operator != ADD and chain.act is not None):
+        return 2 if chain.norm is None or patterns.SCALE in chain.steps else 3
+    return 1

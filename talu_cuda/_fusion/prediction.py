@@ -1,64 +1,70 @@
 """Predict the sites without inputs, by running the rewritten methods on symbols.
 
-The runtime's own logic decides what fuses, on the assumption that shapes match and that gradients
-are needed. No unknown function is called, and nothing is stored outside the local variables.
+The runtime and the pattern table decide what fuses. No unknown function is called, and nothing is
+stored outside the local variables.
 """
 
 import ast
-import contextlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from . import known_code, patterns
-from .patterns import ADD, SCALE, SHIFT, Deferred
+from . import op_registry
+from .deferred import Deferred
 from .recording import Recorder, RecordingContext
 from .rewriter import CONTEXT, Rewritten, get_bound_forward, make_context_call
 from .runtime import RECOMPUTE
 from .source import compile_function, parse_function
 
 _SAFE_FUNCTIONS: tuple[Any, ...] = (
-    len,
-    range,
-    isinstance,
-    type,
-    getattr,
-    hasattr,
-    list,
-    tuple,
-    int,
-    str,
-    bool,
+    *(len, range, isinstance, type, getattr, hasattr, list, tuple, int, str, bool),
+    *(enumerate, zip, reversed, nn.Module.children, nn.Module.named_children),
+    *(nn.ModuleDict.items, nn.ModuleDict.keys, nn.ModuleDict.values),
 )
-_SAFE_FUNCTIONS += (enumerate, zip, reversed)
-_SAFE_METHOD_NAMES = ("items", "keys", "values", "get")
-_SAFE_METHODS: tuple[Any, ...] = (nn.Module.children, nn.Module.named_children)
-_SAFE_METHODS += (nn.ModuleDict.items, nn.ModuleDict.keys, nn.ModuleDict.values)
+_SAFE_DICT_METHODS = ("items", "keys", "values", "get")
+# What Python raises where code needs more of a value than a symbol provides.
+_SYMBOL_ERRORS = (TypeError, ValueError, LookupError, AttributeError, NameError)
 
 
 class Symbol:
-    """An unknown value. It is true, and each operation on it gives another symbol."""
+    """An unknown value. It is true, and each operation on it gives another symbol.
 
-    dtype = None
+    To the pattern table it is a contiguous float32 batch, or with ``is_vector`` a per-channel
+    operand of one. ``source`` is the parameter or the buffer that it may be a view of.
+    """
 
-    def __init__(self, is_vector: bool = False, requires_grad: bool = True) -> None:
-        self.requires_grad = requires_grad
-        self.is_vector = is_vector  # Whether it comes from parameters and buffers alone.
+    dtype, layout = torch.float32, torch.strided
+    is_nested = is_cuda = is_cpu = False
+
+    def __init__(self, is_vector: bool = False, requires_grad: bool = True, source: Any = None):
+        self.is_vector, self.requires_grad, self.source = is_vector, requires_grad, source
+        self.shape = (1, 2, 1, 1) if is_vector else (2, 2, 2, 2)
 
     def derive_symbol(self, *args: Any) -> "Symbol":
-        return Symbol(self.is_vector, self.requires_grad)
+        return Symbol(self.is_vector, self.requires_grad, self.source)
 
     clone = __getitem__ = __neg__ = __invert__ = __matmul__ = __and__ = __or__ = derive_symbol
-    __lt__ = __le__ = __gt__ = __ge__ = __contains__ = is_contiguous = derive_symbol
-    is_floating_point = derive_symbol
+    __lt__ = __le__ = __gt__ = __ge__ = __contains__ = derive_symbol
+    is_contiguous = is_floating_point = derive_symbol
 
     def __iter__(self) -> Iterator["Symbol"]:
         yield Symbol()
 
-    def dim(self) -> int:
-        return 4
+    def stride(self) -> tuple[()]:
+        return ()
+
+    def numel(self) -> int:
+        return 2
+
+
+def _make_symbol(tensor: Tensor) -> Symbol:
+    symbol = Symbol(sum(size > 1 for size in tensor.shape) <= 1, tensor.requires_grad, tensor)
+    if not tensor.is_floating_point():
+        symbol.dtype = tensor.dtype
+    return symbol
 
 
 class _SideEffectRemover(ast.NodeTransformer):
@@ -126,13 +132,12 @@ class PredictingContext(RecordingContext):
 
     def get_attribute(self, owner: Any, name: str) -> Any:
         if self.is_tensor(owner):
-            is_metadata = name in known_code.METADATA_ATTRIBUTES
-            if type(owner) is Deferred and name != "ndim":
-                self.compute(owner, None) if is_metadata else self.materialize(owner)
+            if name not in op_registry.METADATA_ATTRIBUTES:
+                self.materialize(owner)
             return (owner.value if type(owner) is Deferred else owner).derive_symbol()
         value = super().get_attribute(owner, name)
         if isinstance(value, Tensor):
-            return Symbol(sum(size > 1 for size in value.shape) <= 1, value.requires_grad)
+            return _make_symbol(value)
         return Symbol() if isinstance(value, Iterator) else value
 
     def read_operand(self, value: Any) -> Any:
@@ -140,7 +145,7 @@ class PredictingContext(RecordingContext):
         return Symbol() if isinstance(value, Tensor) else value
 
     def iterate(self, iterable: Any) -> Any:
-        return iterable if known_code.is_inert_iterable(iterable) else self.flush([Symbol()])
+        return iterable if op_registry.is_plain_iterable(iterable) else self.flush([Symbol()])
 
     def get_method(self, receiver: Any, name: str) -> Any:
         return receiver.derive_symbol
@@ -156,10 +161,8 @@ class PredictingContext(RecordingContext):
             return function()
         if isinstance(function, nn.Module) and (rewritten := get_bound_forward(function)):
             return self.flush(self.run_body(rewritten, function, args, kwargs))
-        is_safe = any(function is each for each in _SAFE_FUNCTIONS) or (
-            type(owner) in (dict, OrderedDict) and function.__name__ in _SAFE_METHOD_NAMES
-        )
-        is_safe |= any(getattr(function, "__func__", None) is each for each in _SAFE_METHODS)
+        is_safe = any(getattr(function, "__func__", function) is each for each in _SAFE_FUNCTIONS)
+        is_safe |= type(owner) in (dict, OrderedDict) and function.__name__ in _SAFE_DICT_METHODS
         if not is_safe or any(isinstance(each, (Symbol, Iterator)) for each in args):
             return Symbol()
         result = function(*args, **kwargs)
@@ -169,58 +172,36 @@ class PredictingContext(RecordingContext):
 
     def run_body(self, rewritten: Rewritten, owner: Any, args: Any, kwargs: Any) -> Any:
         self.recorder.entered_modules.add(owner)
+        if rewritten.is_decorated:
+            self.recorder.stop_reasons[owner] = "a decorator decides what its forward runs"
+            return self.flush(Symbol())
         if rewritten not in self.bodies:
             tree = parse_function(rewritten.body)
             _SideEffectRemover(tree).generic_visit(tree)
             self.bodies[rewritten] = compile_function(tree, rewritten.body)
-        # A method may do something that a symbol does not support. Its later sites are not reached.
-        with contextlib.suppress(Exception):
+        try:
             return self.bodies[rewritten](owner, *args, **kwargs, _talu_context=self)
-        return self.flush(Symbol())
+        except _SYMBOL_ERRORS as error:
+            name = rewritten.body.__qualname__
+            self.recorder.stop_reasons[owner] = f"{name} needs real values ({error!r})"
+            return self.flush(Symbol())
 
     def run_operator(self, function: Any, left: Any, right: Any) -> Any:
         symbols = [each for each in (left, right) if isinstance(each, (Symbol, Tensor))]
         if symbols:
             is_vector = all(getattr(each, "is_vector", False) for each in symbols)
             return Symbol(is_vector, any(each.requires_grad for each in symbols))
-        is_constant = type(left) in (*known_code.NUMBER_TYPES, str, tuple)
+        is_constant = type(left) in (*op_registry.NUMBER_TYPES, str, tuple)
         return function(left, right) if is_constant else Symbol()
 
-    def run_layer(self, function: Any, layer: Any, input: Any, *args: Any) -> Symbol:
+    def run_layer(self, function: Any, *args: Any) -> Symbol:
         return Symbol()
 
-    def run_steps(self, deferred: Deferred, reason: str | None) -> Symbol:
+    def run_steps(self, deferred: Deferred, reason: str) -> Symbol:
         return Symbol()
 
-    def is_dense(self, value: Any) -> bool:
-        return type(value) is Symbol
+    def is_alias(self, buffer: Any, tensor: Any) -> bool:
+        return getattr(buffer, "source", buffer) is getattr(tensor, "source", tensor) is not None
 
-    def may_alias(self, written: Any, read: Any) -> bool:
-        return any(target is tensor is not None for target in written for tensor in read)
-
-    def may_alias_statistics(self, tensor: Any) -> bool:
-        is_updating = any(each.statistics for each in self.pending)
-        return is_updating and tensor.is_vector and not tensor.requires_grad
-
-    def is_foreign_counter(self, tensor: Any) -> bool:
-        return tensor.is_vector
-
-    def can_fold_bias(self, weight: Any, bias: Any, input: Any) -> bool:
-        return bias.device.type in patterns.BIAS_FOLDING_DEVICE_TYPES
-
-    def make_batch_norm(self, input: Any, arguments: tuple[Any, ...]) -> Any:
-        return patterns.FunctionalBatchNorm(0, arguments)
-
-    def can_keep_layout(self, act: Any, input: Any) -> bool:
-        return patterns.is_alpha_on_channel_dim(act)
-
-    def can_pool(self, input: Any) -> bool:
+    def has_shape(self, *args: Any) -> bool:
         return True
-
-    def prepare_batch_norm(self, *args: Any) -> bool:
-        return True
-
-    def match_operand(self, deferred: Deferred, step: str, *args: Any) -> str | None:
-        if deferred.value.is_vector or patterns.POOL in deferred.steps:
-            return None
-        return (SHIFT if step == ADD else SCALE) if args[0].is_vector else step

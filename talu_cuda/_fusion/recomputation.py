@@ -36,7 +36,7 @@ class Recomputation:
     def clear(self) -> None:
         self._outputs.clear()
 
-    def register_output(self, tensor: Tensor, recompute_fn: RecomputeFn) -> None:
+    def register_recompute_fn(self, tensor: Tensor, recompute_fn: RecomputeFn) -> None:
         self._outputs[id(tensor)] = _Output(tensor, recompute_fn)
 
     def retain_output(self, tensor: Any) -> None:
@@ -53,6 +53,36 @@ class Recomputation:
                     with saved_tensors_hooks(output.pack, _unpack):
                         return function(*args)
         return function(*args)
+
+    def call_dropout(self, function: Callable[[Tensor], Tensor], input: Tensor, p: float) -> Tensor:
+        """Call a dropout. If its input can be recomputed, so can its output, from the mask."""
+        source = self._find_output(input)
+        if source is None or not can_push_saved_tensor_hooks():
+            return function(input)
+        factors: list[RecomputeFn] = []
+
+        def pack(tensor: Tensor) -> RecomputeFn:
+            if tensor.requires_grad:
+                return save_tensor(tensor)
+            # CUDA's fused kernel saves the mask. The others save it scaled, in the input's dtype.
+            mask, dtype = tensor.bool(), tensor.dtype
+            if dtype is torch.bool:
+                factors.append(lambda: mask)
+            else:
+                factors.append(lambda: mask.to(dtype).div_(1 - p))
+            return factors[-1]
+
+        def recompute_output() -> Tensor:
+            output, factor = source.recompute_fn(), factors[0]()
+            if factor.dtype is torch.bool:
+                return torch.ops.aten.native_dropout_backward(output, factor, 1 / (1 - p))
+            return output * factor
+
+        with saved_tensors_hooks(pack, _unpack):
+            output = function(input)
+        if len(factors) == 1:
+            self.register_recompute_fn(output, recompute_output)
+        return output
 
     def _find_output(self, tensor: Any) -> _Output | None:
         output = self._outputs.get(id(tensor))

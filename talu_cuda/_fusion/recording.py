@@ -2,50 +2,53 @@
 
 import inspect
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._torch_compat import BatchNormBase, has_no_hooks
+from .._ops.builtin_layers import get_override_reason, is_alpha_on_channel_dim
+from .._torch_compat import BatchNormBase, NormBase, has_no_hooks
 from ..modules import BatchNormTaLU2d, TaLU
-from .chains import NO_PATTERN, SECOND_READER, UNKNOWN_CODE
-from .known_code import CONVOLUTIONS, DROPOUT, IDENTITY, LAYERS
-from .patterns import (
-    ADD,
-    BIAS,
-    NORM,
-    OTHER_DIM,
-    SCALE,
-    SHIFT,
-    TALU,
-    Deferred,
-    is_alpha_on_channel_dim,
-)
+from .deferred import Deferred
+from .op_registry import CONVOLUTIONS, LAYERS
+from .patterns import ADD, BATCH_NORM, INSTANCE_NORM, OTHER_DIM, SCALE, SHIFT, TALU
 from .rewriter import CONTEXT, Rewritten
 from .runtime import Context
 
+_NORM_TYPES = (NormBase, nn.GroupNorm)
 
-@dataclass(frozen=True)
-class Record:
+
+class Record(NamedTuple):
     """The fields of a `Site`, with modules instead of their names."""
 
     act: nn.Module
     pattern: str = TALU
-    layer: nn.Module | None = None
+    layer: Any = None
     reason: str | None = None
 
 
-def describe_irregularity(module: nn.Module, base: type) -> str | None:
+class _Origin(NamedTuple):
+    """Why a tensor continues no chain, and whether it is the output of a norm."""
+
+    reason: str = "it follows no BatchNorm, GroupNorm, InstanceNorm, add or bias"
+    is_norm: bool = False
+
+
+@dataclass
+class Recorder:
+    """What the contexts of one report share."""
+
+    records: list[Record] = field(default_factory=list)  # In call order.
+    entered_modules: set[nn.Module] = field(default_factory=set)
+    stop_reasons: dict[nn.Module, str] = field(default_factory=dict)  # Only of a prediction.
+
+
+def _get_skip_reason(module: nn.Module, base: Any = nn.Module) -> str | None:
     """Return why a call of ``module`` may do more than that of a built-in ``base``, or None."""
-    cls = type(module)
-    if not has_no_hooks(module):
-        return "has hooks; remove them"
-    if cls not in LAYERS or not issubclass(cls, base):
+    if has_no_hooks(module) and not (type(module) in LAYERS and isinstance(module, base)):
         return "is a subclass or another class with its own forward"
-    if "forward" in vars(module) or cls.forward is not LAYERS[cls][1]:
-        return "has a patched forward"
-    return None
+    return get_override_reason(module)
 
 
 def is_block(module: Any) -> bool:
@@ -55,131 +58,117 @@ def is_block(module: Any) -> bool:
 def record_block(block: Any) -> Record:
     """Return the record of a `BatchNormTaLU2d` or the like, which is fused without `fuse`."""
     for module, base in ((block.act, TaLU), (block.bn, BatchNormBase)):
-        if irregularity := describe_irregularity(module, base):
-            return Record(block.act, reason=f"the {type(module).__name__} {irregularity}")
+        if reason := _get_skip_reason(module, base):
+            return Record(block.act, reason=f"the {type(module).__name__} {reason}")
     if not is_alpha_on_channel_dim(block.act):
         return Record(block.act, reason=OTHER_DIM)
-    return Record(block.act, f"{NORM} -> {TALU}", block.bn)
-
-
-class Recorder:
-    """What the contexts of one report share."""
-
-    def __init__(self) -> None:
-        self.records: list[Record | None] = []  # In call order; None until the chain is computed.
-        self.entered_modules: set[nn.Module] = set()
+    return Record(block.act, f"{BATCH_NORM} -> {TALU}", block.bn)
 
 
 class RecordingContext(Context):
     def __init__(self, recorder: Recorder, recompute: bool = False) -> None:
         super().__init__(recompute)
         self.recorder = recorder
-        self.indices: dict[Deferred, int] = {}  # The position of each pending TaLU's record.
-        self.layers: dict[Deferred, Any] = {}  # The module that a chain's record names.
-        self.reasons: dict[int, tuple[Any, str]] = {}  # Why a tensor, by id, continues no chain.
+        self.indices: dict[Any, int] = {}  # The index of each pending chain's record.
+        self.callers: dict[Any, Any] = {}  # The module that applies a chain's functional steps.
+        self.origins: dict[int, tuple[Any, _Origin]] = {}  # By the id of a tensor.
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> bool:
-        if not super().call(function, *args, **kwargs):
-            kwargs, args, callee = self.stack[-3:]
-            del self.stack[-3:]
-            self.record_unknown_call(function, args)
-            self.stack.append(self.run_unknown(callee, args, kwargs))
-            if isinstance(function, nn.Module) and self.is_tensor(self.stack[-1]):
-                self.set_reason(self.stack[-1], _describe_producer(function, args))
-        return True
-
-    def run_unknown(self, function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    def record_unknown_call(self, function: Any, args: Any) -> None:
+        if super().call(function, *args, **kwargs):
+            if type(function) is nn.SyncBatchNorm:
+                self.set_producer(self.stack[-1], function, args)
+            return True
+        kwargs, args, callee = self.stack[-3:]
+        del self.stack[-3:]
         if is_block(function):
             self.recorder.records.append(record_block(function))
         elif isinstance(function, TaLU):
-            if irregularity := describe_irregularity(function, TaLU):
-                reason = f"the {type(function).__name__} {irregularity}"
-            else:
-                reason = self.get_reason(args[0]) if args else "its input is passed by keyword"
+            reason = self.get_origin(args[0]).reason if args else "its input is passed by keyword"
+            if skip_reason := _get_skip_reason(function):
+                reason = f"the {type(function).__name__} {skip_reason}"
             self.recorder.records.append(Record(function, reason=reason))
+        self.stack.append(self.run_unknown(callee, args, kwargs))
+        if isinstance(function, nn.Module):
+            self.set_producer(self.stack[-1], function, args)
+        return True
 
     def call_unary(self, function: Any, input: Any) -> Deferred | None:
-        if isinstance(function, BatchNormBase):
+        if isinstance(function, _NORM_TYPES):
             self.recorder.entered_modules.add(function)
         result = super().call_unary(function, input)
-        if result is None:
-            if isinstance(function, BatchNormBase) and type(self.stack[-2]) in self.tensor_types:
-                self.set_reason(self.stack[-2], _describe_producer(function, (input,)))
-        elif result.chain == BIAS and type(function) in CONVOLUTIONS:
-            self.layers[result] = function
-        elif not result.chain and LAYERS[type(function)][0] not in (IDENTITY, DROPOUT):
-            self.set_reason(result.value, _describe_producer(function, (input,)))
+        # An identity returns its input, or a shared `Deferred` of it.
+        if result is not None and result is not input and result.is_exclusive and not result.chain:
+            self.set_producer(result.value, function, (input,))
         return result
+
+    def run_unknown(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
 
     def run_body(self, rewritten: Rewritten, owner: Any, args: Any, kwargs: Any) -> Any:
         self.recorder.entered_modules.add(owner)
         return super().run_body(rewritten, owner, args, kwargs)
 
-    def extend(self, deferred: Deferred, step: str, operand: Any) -> Deferred:
+    def extend_chain(self, deferred: Deferred, step: str, operand: Any) -> Deferred:
+        result = super().extend_chain(deferred, step, operand)
         if step == TALU:
-            self.indices[deferred] = len(self.recorder.records)
-            self.recorder.records.append(None)
-        elif step == NORM and "affine" in vars(operand):
-            self.layers[deferred] = operand
-        elif step in (NORM, SCALE, SHIFT) and (frame := _find_user_frame()) is not None:
-            # A functional BatchNorm, a scale or a shift is named after the module that applies it.
-            self.layers[deferred] = frame.f_locals.get(frame.f_code.co_varnames[0])
-        return super().extend(deferred, step, operand)
+            self.indices[result.chain] = len(self.recorder.records)
+            self.recorder.records.append(Record(operand))
+        elif (step in (SCALE, SHIFT) or operand is result.chain.norm is not None) and (
+            frame := _find_user_frame()
+        ):
+            self.callers[result.chain] = frame.f_locals.get(frame.f_code.co_varnames[0])
+        return result
 
-    def run_chain(self, deferred: Deferred, reason: str | None) -> Any:
-        steps, chain, layer = deferred.steps, deferred.chain, self.layers.pop(deferred, None)
-        if TALU in steps:
-            is_complete = NORM in steps or SCALE in steps
-            input_reason = self.get_reason(deferred.value) if chain == TALU else None
-            if not is_complete and ADD in steps:
-                # Either term may be the BatchNorm that the site was written to have.
-                reasons = map(self.get_reason, (deferred.value, steps[ADD]))
-                input_reason = next(
-                    (each for each in reasons if each.startswith("the Batch")), None
-                )
-            record = Record(steps[TALU], chain, layer, input_reason)
-            self.recorder.records[self.indices.pop(deferred)] = record
+    def run_pattern(self, deferred: Deferred, reason: str) -> Any:
+        chain = deferred.chain
+        pattern, caller = " -> ".join(chain.steps), self.callers.pop(chain, None)
+        if chain.act is None:
+            frame = _find_user_frame()
+            location = f" (line {frame.f_lineno} of {frame.f_code.co_qualname})" if frame else ""
+            reason = reason.format(pattern=pattern, location=location)
+        else:
+            origins = [self.get_origin(each) for each in (deferred.value, chain.residual)]
+            input_reason = origins[0].reason if pattern == TALU else None
+            if chain.norm is None and ADD in chain.steps:
+                # Either term may be the norm that the site was written to have.
+                input_reason = next((each.reason for each in origins if each.is_norm), None)
+            layer = chain.layer if isinstance(chain.layer, nn.Module) else caller
+            record = Record(chain.act, pattern, layer, input_reason)
+            self.recorder.records[self.indices.pop(chain)] = record
+            reason = f"its input is the output of another site ({pattern})"
         output = self.run_steps(deferred, reason)
-        if reason == UNKNOWN_CODE and (frame := _find_user_frame()) is not None:
-            reason += f" (line {frame.f_lineno} of {frame.f_code.co_qualname})"
-        if TALU in steps:
-            self.set_reason(output, f"its input is the output of another site ({chain})")
-        elif reason is not None and reason.startswith((SECOND_READER, UNKNOWN_CODE, NO_PATTERN)):
-            self.set_reason(output, f"the {chain} before it {reason}")
-        elif reason is not None:
-            self.set_reason(output, reason)
+        is_norm = chain.act is None and chain.norm is not None and SCALE not in chain.steps
+        self.origins[id(output)] = weakref.ref(output), _Origin(reason, is_norm)
         return output
 
-    def run_steps(self, deferred: Deferred, reason: str | None) -> Any:
-        return super().run_chain(deferred, reason)
+    def run_steps(self, deferred: Deferred, reason: str) -> Any:
+        return super().run_pattern(deferred, reason)
 
-    def set_reason(self, tensor: Any, reason: str) -> None:
-        self.reasons[id(tensor)] = weakref.ref(tensor), reason
+    def set_producer(self, output: Any, module: nn.Module, args: Any) -> None:
+        if type(output) in self.tensor_types:
+            origin = _Origin(_describe_producer(module, args), isinstance(module, _NORM_TYPES))
+            self.origins[id(output)] = weakref.ref(output), origin
 
-    def get_reason(self, tensor: Any) -> str:
-        reference, reason = self.reasons.get(id(tensor), (lambda: None, ""))
-        return reason if reference() is tensor else "it follows no BatchNorm, add or bias"
+    def get_origin(self, tensor: Any) -> _Origin:
+        reference, origin = self.origins.get(id(tensor), (lambda: None, _Origin()))
+        return origin if reference() is tensor else _Origin()
 
 
-def _describe_producer(module: nn.Module, args: Any) -> str:
-    name = type(module).__name__
-    base = next((cls for cls in (BatchNormBase, *CONVOLUTIONS) if isinstance(module, cls)), None)
-    if base is None:
-        if has_no_hooks(module):
-            return f"it follows a module of class {name}"
-        return f"the {name} before it has hooks; remove them"
-    if irregularity := describe_irregularity(module, base):
-        return f"the {name} before it {irregularity}"
+def _describe_producer(module: Any, args: Any) -> str:
+    subject = f"the {type(module).__name__} before it"
+    if has_no_hooks(module) and not isinstance(module, (*_NORM_TYPES, *CONVOLUTIONS)):
+        return f"it follows a module of class {type(module).__name__}"
+    if reason := _get_skip_reason(module):
+        return f"{subject} {reason}"
     if not args:
-        return f"the {name} before it gets its input by keyword"
-    if base is BatchNormBase:
-        return f"the input of the {name} before it is neither contiguous nor channels-last"
+        return f"{subject} gets its input by keyword"
+    if LAYERS[type(module)] == INSTANCE_NORM and module.track_running_stats:
+        return f"{subject} tracks running statistics"
+    if isinstance(module, _NORM_TYPES):
+        return f"the input of {subject} is no batch, or neither contiguous nor channels-last"
     if module.bias is None:
-        return f"the {name} before it has no bias to fold"
-    return f"the {name} before it adds its own bias on this device or with this padding"
+        return f"{subject} has no bias to fold"
+    return f"{subject} adds its own bias: on this device, with this padding, or as it is depthwise"
 
 
 def _find_user_frame() -> Any:

@@ -53,6 +53,8 @@ class Site:
 class FusionReport(tuple[Site, ...]):
     """A model's sites, in call order. It prints as one line for each."""
 
+    is_prediction = False
+
     @property
     def fused(self) -> list[Site]:
         return [site for site in self if site.fused]
@@ -62,7 +64,8 @@ class FusionReport(tuple[Site, ...]):
         return [site for site in self if not site.fused]
 
     def __repr__(self) -> str:
-        return "\n".join([f"{len(self.fused)} of {len(self)} sites fused", *map(str, self)])
+        note = " (a prediction; pass example inputs to confirm it)" if self.is_prediction else ""
+        return "\n".join([f"{len(self.fused)} of {len(self)} sites fused{note}", *map(str, self)])
 
 
 def fusion_report(model: nn.Module, /, *example_args: Any, **example_kwargs: Any) -> FusionReport:
@@ -91,18 +94,19 @@ def fusion_report(model: nn.Module, /, *example_args: Any, **example_kwargs: Any
                 if recorder.entered_modules.isdisjoint([module, *items]):
                     PredictingContext(recorder, bodies).predict_module(module)
     names = {module: name for name, module in model.named_modules()}
-    records = [record for record in recorder.records if record is not None]
-    records += _explain_remaining(model, {record.act for record in records}, has_inputs)
-    return FusionReport(
+    records = [*recorder.records, *_explain_remaining(model, recorder, has_inputs)]
+    report = FusionReport(
         Site(names[record.act], record.pattern, names.get(record.layer), record.reason)
         for record in records
         if record.act in names
     )
+    report.is_prediction = not has_inputs
+    return report
 
 
-def _explain_remaining(model: nn.Module, seen: set[Any], has_inputs: bool) -> Iterator[Record]:
+def _explain_remaining(model: nn.Module, recorder: Recorder, has_inputs: bool) -> Iterator[Record]:
     """Yield a record for each TaLU that no rewritten code was seen to call."""
-    selected = set(select_modules(model))
+    selected, seen = set(select_modules(model)), {record.act for record in recorder.records}
     callers: dict[nn.Module, nn.Module] = {}
     for module in model.modules():
         # Only the parent of a container such as ModuleList can call its items.
@@ -124,6 +128,8 @@ def _explain_remaining(model: nn.Module, seen: set[Any], has_inputs: bool) -> It
             reason = find_obstacle(caller) or "call fuse on the model as it is now"
         else:
             reason = f"{name} did not call it, or only from a nested function or unknown code"
+            if caller in recorder.stop_reasons:
+                reason = f"it cannot be predicted in {name}: {recorder.stop_reasons[caller]}"
             reason += "" if has_inputs else "; pass example inputs to fusion_report"
         yield Record(module, reason=reason)
 

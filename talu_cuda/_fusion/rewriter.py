@@ -224,7 +224,7 @@ class _Rewriter:
                 return node
             case ast.Name(name) if name in self.liveness.variables:
                 if node not in self.liveness.last_uses:
-                    method = method or "share"
+                    method = method or "materialize_alias"
             case ast.Name():
                 method = None if method == "materialize" else method
             case ast.Attribute(ast.Call(ast.Name("super"), [])) | ast.Call(ast.Name("super"), []):
@@ -244,7 +244,7 @@ class _Rewriter:
                 node.test = self.rewrite(test, "read_operand")
                 node.body, node.orelse = self.rewrite(body), self.rewrite(orelse)
             case ast.Compare(ops=[ast.Is() | ast.IsNot()]) if method == "read_operand":
-                return self.rewrite_children(node, "materialize")  # A bool is inert.
+                return self.rewrite_children(node, "materialize")  # Testing a bool runs no code.
             case ast.Tuple() | ast.List() | ast.Compare(ops=[ast.Is() | ast.IsNot()]):
                 self.rewrite_children(node, "materialize")
             case ast.Subscript(owner, index):

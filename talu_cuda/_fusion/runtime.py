@@ -8,16 +8,37 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._ops.builtin_layers import (
+    BATCH_NORM_RANKS,
+    GROUP_NORM_RANKS,
+    call_batch_norm,
+    get_override_reason,
+    make_batch_norm,
+    make_group_norm,
+)
 from .._torch_compat import (
     get_children,
     get_weight_and_bias,
     has_builtin_call,
     has_builtin_conv_forward,
 )
-from . import known_code, patterns
-from .chains import NO_PATTERN, SECOND_READER, ChainBuilder
-from .known_code import BLOCK, CONVOLUTION, DROPOUT, IDENTITY, LAYERS, PURE
-from .patterns import BIAS, NORM, POOL, TALU, TRANSITIONS, Deferred
+from ..modules import is_fusable_pair
+from . import op_registry
+from .chains import ChainBuilder
+from .deferred import Deferred
+from .op_registry import BLOCK, CONVOLUTION, DROPOUT, IDENTITY, LAYERS, NUMBER_TYPES, PURE
+from .patterns import (
+    BATCH_NORM,
+    BIAS,
+    GROUP_NORM,
+    INSTANCE_NORM,
+    MULTIPLE_USERS,
+    NO_PATTERN,
+    POOL,
+    STEPS,
+    TALU,
+    has_standard_layout,
+)
 from .rewriter import Rewritten, get_bound_forward, get_rewritten
 
 RECOMPUTE = "_talu_recompute"  # The attribute of a module that holds `fuse`'s argument.
@@ -46,10 +67,10 @@ class Context(ChainBuilder):
         self.stack: list[Any] = []
         self.parent_class: Any = None  # The last class for which `has_builtin_getattr` held.
 
-    # Rewritten code calls these, and `materialize`, `share`, `flush` and `read_operand`.
+    # Rewritten code calls these, and the first five methods of `ChainBuilder`.
 
     def iterate(self, iterable: Any) -> Any:
-        return iterable if known_code.is_inert_iterable(iterable) else self._iterate(iterable)
+        return iterable if op_registry.is_plain_iterable(iterable) else self._iterate(iterable)
 
     def _iterate(self, iterable: Any) -> Iterator[Any]:
         for item in self.flush(iterable):
@@ -59,13 +80,14 @@ class Context(ChainBuilder):
     def get_attribute(self, owner: Any, name: str) -> Any:
         cls: Any = type(owner)
         if cls is Deferred:
-            if name not in known_code.METADATA_ATTRIBUTES:
+            if name not in op_registry.METADATA_ATTRIBUTES:
                 return getattr(self.materialize(owner), name)
-            is_changed = name in ("shape", "dtype") and owner.chain not in (BIAS, NORM)
-            return getattr(self.compute(owner, SECOND_READER) if is_changed else owner.value, name)
+            if (chain := owner.chain) is not None and (chain.pool or chain.dtype is not None):
+                self.evaluate_chain(owner, MULTIPLE_USERS)
+            return getattr(owner.value, name)
         is_parent_attribute = cls is self.parent_class and not hasattr(cls, name)
         if (self.pending or self.recomputation) and not (
-            is_parent_attribute or known_code.is_inert_attribute(owner, name)
+            is_parent_attribute or op_registry.is_plain_attribute(owner, name)
         ):
             self.flush()
         return getattr(owner, name)
@@ -82,7 +104,7 @@ class Context(ChainBuilder):
         if self.is_compiling:
             if cls is not ModuleType and not isinstance(owner, nn.Module):
                 return OpaqueCallee(self.get_attribute(owner, name))
-        elif cls is not self.parent_class and known_code.has_builtin_getattr(cls):
+        elif cls is not self.parent_class and op_registry.has_builtin_getattr(cls):
             self.parent_class = cls
             return self.get_callee(owner, name)
         return self.get_attribute(owner, name)
@@ -102,13 +124,13 @@ class Context(ChainBuilder):
         return OpaqueCallee(callee)
 
     def apply_operator(self, name: str, left: Any, right: Any) -> Any:
-        function, step, is_inplace = known_code.OPERATORS[name]
+        function, step, is_inplace = op_registry.OPERATORS[name]
         if step is not None and self.is_tensor(left) and self.is_tensor(right):
             left, right = self.read_input(left), self.read_input(right)
             # Under `no_grad`, only the in-place operator leaves its target in the graph.
             if (
                 not is_inplace
-                or left.chain
+                or left.chain is not None
                 or (left.is_exclusive and (torch.is_grad_enabled() or not left.value.requires_grad))
             ):
                 deferred = self.defer_operator(step, left, right, is_inplace)
@@ -116,49 +138,47 @@ class Context(ChainBuilder):
                     return deferred
         is_new, saved_input = not is_inplace, None
         if type(left) is Deferred:
-            self.compute(left, NO_PATTERN)
+            self.evaluate_chain(left, NO_PATTERN)
             is_new, saved_input = is_new or left.is_exclusive, left.saved_input
         if saved_input is None and type(right) is Deferred:
             saved_input = right.saved_input
         left, right = self.read_operand(left), self.read_operand(right)
-        if not is_new and type(left) not in known_code.INERT_TYPES:
+        if not is_new and type(left) not in op_registry.SIDE_EFFECT_FREE_TYPES:
             self.flush()
         if self.recomputation is None or is_inplace:
             result = self.run_operator(function, left, right)
         else:
             result = self.recomputation.call_with_handles(function, left, right)
         if is_new and self.is_dense(result):
-            types = self.tensor_types | known_code.NUMBER_TYPES
-            if type(left) in types and type(right) in types:
+            types = self.tensor_types
+            if (type(left) in types or type(left) in NUMBER_TYPES) and (
+                type(right) in types or type(right) in NUMBER_TYPES
+            ):
                 return Deferred(result, True, saved_input)
         return result
 
     def call_unary(self, function: Any, input: Any) -> Deferred | None:
         """Return the call's result if it is a `Deferred`. Else do as `call`, and push its flag."""
         cls: Any = type(function)
-        if cls in LAYERS:
-            kind, forward = LAYERS[cls]
+        if cls in LAYERS and self.is_unmodified(function):
+            kind = LAYERS[cls]
             is_temporary = type(input) is Deferred and input.is_exclusive
             deferred = input if is_temporary else self.read_input(input)
-            if (
-                deferred is not None
-                and self.is_unhooked(function)
-                and cls.forward is forward
-                and "forward" not in function.__dict__
-            ):
-                if kind == CONVOLUTION:
-                    result = self.call_convolution(function, deferred)
-                elif kind == NORM:
-                    result = self.defer_batch_norm(function, deferred)
-                elif kind == TALU:
-                    result = self.defer_activation(function, deferred)
-                else:
-                    result = self.call_other_layer(function, kind, deferred)
-                if type(result) is Deferred:
-                    return result
-                if result is not None:
-                    self.stack += (result, True)
-                    return None
+            if deferred is None:
+                result = None
+            elif kind == CONVOLUTION:
+                result = self.call_convolution(function, deferred)
+            elif kind == BATCH_NORM:
+                result = self.call_batch_norm(function, deferred)
+            elif kind == TALU:
+                result = self.defer_step(deferred, TALU, function)
+            else:
+                result = self.call_other_layer(function, kind, deferred)
+            if type(result) is Deferred:
+                return result
+            if result is not None:
+                self.stack += (result, True)
+                return None
         self.stack.append(self.call(function, input))
         return None
 
@@ -166,61 +186,98 @@ class Context(ChainBuilder):
         """Push the result of the call and return True, or push what the caller must call."""
         cls: Any = type(function)
         result, is_pure = None, False
-        if cls is nn.SyncBatchNorm and len(args) == 1 and not kwargs:  # `call_unary` declined it.
-            result = self.run_layer(patterns.call_batch_norm, function, self.flush(args[0]))
-        elif cls is TensorMethod:
+        if cls is TensorMethod:
             receiver, name = function.receiver, function.name
-            if name in known_code.OPERATOR_METHODS and not kwargs and len(args) == 1:
-                result = self.call_operator(known_code.OPERATOR_METHODS[name], receiver, args[0])
+            if name in op_registry.OPERATOR_METHODS and not kwargs and len(args) == 1:
+                result = self.call_operator(op_registry.OPERATOR_METHODS[name], receiver, args[0])
             if result is None:
-                if type(receiver) is not Deferred and self.is_foreign_counter(receiver):
-                    is_pure = name == "add_"
+                is_pure = name == "add_" and self.is_unrelated_batch_counter(receiver)
                 if not is_pure:
                     receiver = self.read_operand(receiver)
-                    is_pure = name in known_code.PURE_TENSOR_METHODS
+                    is_pure = name in op_registry.PURE_TENSOR_METHODS
                 function = self.get_method(receiver, name)
         elif (rewritten := self.find_rewritten(function)) is not None:
             owner = function if isinstance(function, nn.Module) else function.__self__
             if len(args) != 1 or not rewritten.accepts_deferred:
-                args = self.materialize_arguments(args, rewritten.accepts_deferred)
+                start = 1 if rewritten.accepts_deferred else 0
+                args = (*args[:start], *[self.materialize(each) for each in args[start:]])
             self.stack.append(self.run_body(rewritten, owner, args, kwargs))
             return True
+        elif isinstance(function, nn.Module):
+            if len(args) == 1 and not kwargs:
+                result = self.call_module(function, args[0])
         elif cls is OpaqueCallee:
             function = function.callee
-        elif known_code.is_introspection(function, args):
-            self.stack += (kwargs, self.materialize_arguments(args, False), function)
+        elif op_registry.is_introspection(function, args):
+            self.stack += (kwargs, [self.materialize(each) for each in args], function)
             return False
-        elif not isinstance(function, nn.Module):
+        elif args:
             result = self.call_function(function, args, kwargs)
-            is_pure = "out" not in kwargs and known_code.is_pure_function(function)
+            is_pure = "out" not in kwargs and op_registry.is_pure_function(function)
         if result is not None:
             self.stack.append(result)
             return True
         if not is_pure:
             self.flush()
-        args = self.materialize_arguments(args, False)
-        if is_pure:
-            for argument in (*args, *kwargs.values()):
+        arguments = [self.materialize(each) if type(each) is Deferred else each for each in args]
+        if is_pure and (self.pending or self.recomputation):
+            for argument in (*arguments, *kwargs.values()):
                 self.read_operand(argument)
-        self.stack += (kwargs, args, function)
+        self.stack += (kwargs, arguments, function)
         return False
 
     # Known calls. Each returns None if it leaves the call to the user's frame.
+
+    def call_convolution(self, layer: Any, deferred: Deferred) -> Any:
+        if not has_builtin_conv_forward(layer):
+            return None
+        if layer.padding_mode != "zeros":
+            return self.call_other_layer(layer, PURE, deferred)
+        weight, bias = get_weight_and_bias(layer)
+        if deferred.chain is not None:
+            deferred.chain.consumer_weight = weight
+        input = self.evaluate_layer_input(deferred)
+        is_folded = (
+            bias is not None
+            and STEPS[BIAS].get_skip_reason(deferred, layer) is None
+            and self.has_shape(input, (weight.dim(),), layer.in_channels)
+        )
+        output = self.run_layer(_convolve, layer, input, weight, None if is_folded else bias)
+        if type(output) not in self.tensor_types:
+            return output
+        saved_input = deferred.saved_input
+        # Autocast and asymmetric padding make the convolution save a copy instead.
+        if not deferred.is_exclusive and output.dtype is input.dtype and layer.padding != "same":
+            saved_input = input
+        result = Deferred(output, True, saved_input if output.requires_grad else None)
+        return self.extend_chain(result, BIAS, layer) if is_folded else result
+
+    def call_batch_norm(self, bn: Any, deferred: Deferred) -> Deferred | None:
+        if not self.has_shape(deferred.value, BATCH_NORM_RANKS[type(bn)], bn.num_features):
+            return None
+        return self.defer_norm(deferred, BATCH_NORM, make_batch_norm(bn), bn)
 
     def call_other_layer(self, layer: Any, kind: str, deferred: Deferred) -> Any:
         if kind == IDENTITY:
             return deferred
         if kind == DROPOUT:
-            return deferred if layer.p == 0 or not layer.training else None
+            return self.call_dropout(
+                layer.forward, deferred, layer.p, layer.training, layer.inplace
+            )
         if kind == BLOCK:
-            return self.defer_block(layer, deferred)
-        if kind == POOL and POOL in TRANSITIONS[deferred.chain]:
-            settings = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-            if self.defer_pooling(deferred, *settings, layer.ceil_mode, layer.return_indices):
-                return deferred
-        if self.is_synchronizing:  # All ranks must issue their collectives in one order.
-            self.flush()
-        input = self.compute(deferred, None)
+            return self.call_block(layer, deferred)
+        if kind in (GROUP_NORM, INSTANCE_NORM):
+            norm, ranks = make_group_norm(layer), GROUP_NORM_RANKS[type(layer)]
+            channel_count = layer.num_channels if kind == GROUP_NORM else layer.num_features
+            if norm is None or not self.has_shape(deferred.value, ranks, channel_count, norm):
+                return None
+            return self.defer_norm(deferred, kind, norm, layer)
+        if kind == POOL:
+            settings = layer.kernel_size, layer.stride, layer.padding, layer.dilation
+            is_2x2 = op_registry.is_2x2_pooling(*settings, layer.ceil_mode, layer.return_indices)
+            if is_2x2 and (result := self.defer_step(deferred, POOL, None)) is not None:
+                return result
+        input = self.evaluate_layer_input(deferred)
         output = self.run_layer(type(layer).forward, layer, input)
         if not self.is_dense(output):
             return output
@@ -229,43 +286,80 @@ class Context(ChainBuilder):
             saved_input = input if output.dtype == input.dtype and input.is_contiguous() else None
         return Deferred(output, True, saved_input if output.requires_grad else None)
 
-    def call_convolution(self, layer: Any, deferred: Deferred) -> Any:
-        if not has_builtin_conv_forward(layer):
+    def call_block(self, block: Any, deferred: Deferred) -> Deferred | None:
+        """A block is fused already, but in a chain it gains the bias, pooling and recomputation."""
+        bn, act = get_children(block)["bn"], get_children(block)["act"]
+        if type(bn) is nn.SyncBatchNorm or self.was_hooked(bn) or self.was_hooked(act):
             return None
-        if layer.padding_mode != "zeros":
-            return self.call_other_layer(layer, PURE, deferred)
-        if self.is_synchronizing:
-            self.flush()
-        input = self.compute(deferred, None) if deferred.chain else deferred.value
-        weight, bias = get_weight_and_bias(layer)
-        is_folded = bias is not None and self.can_fold_bias(weight, bias, input)
-        output = self.run_layer(_convolve, layer, input, weight, None if is_folded else bias)
-        if type(output) not in self.tensor_types:
-            return output
-        if not output.requires_grad:
-            deferred.saved_input = None
-        # Autocast and asymmetric padding make the convolution save a copy instead.
-        elif not deferred.is_exclusive and output.dtype is input.dtype and layer.padding != "same":
-            deferred.saved_input = input
-        deferred.value, deferred.is_exclusive = output, True
-        return self.extend(deferred, BIAS, bias) if is_folded else deferred
+        if not (is_fusable_pair(bn, act) and has_standard_layout(deferred.value)):
+            return None
+        result = self.call_batch_norm(bn, deferred)
+        return None if result is None else self.defer_step(result, TALU, act)
+
+    def call_dropout(
+        self, function: Any, deferred: Deferred, p: Any, training: Any, inplace: Any
+    ) -> Deferred | None:
+        """``function(input)`` applies a dropout with these settings."""
+        if not ({type(p), type(training), type(inplace)} <= NUMBER_TYPES and 0 <= p < 1):
+            return None
+        if p == 0 or not training:
+            return deferred
+        input = self.evaluate_layer_input(deferred)
+        if inplace and not deferred.is_exclusive:
+            return None
+        if self.recomputation is None:
+            output = self.run_layer(function, input)
+        else:
+            output = self.recomputation.call_dropout(function, input, p)
+        return Deferred(output, True, deferred.saved_input)
+
+    def call_module(self, module: Any, input: Any) -> Any:
+        if type(module) is nn.SyncBatchNorm and not self.is_compiling:
+            return self.run_layer(call_batch_norm, module, self.flush(input))
+        if (self.pending or self.recomputation) and op_registry.is_lora_layer(module):
+            hooked_modules = [each for each in module.modules() if self.was_hooked(each)]
+            if not hooked_modules and (deferred := self.read_input(input)) is not None:
+                return self.call_other_layer(module, PURE, deferred)
+        return None
 
     def call_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not args:
+        if function is torch.add or function is torch.mul:
+            name = "add" if function is torch.add else "mul"
+            return self.call_operator(name, *args) if len(args) == 2 and not kwargs else None
+        bind = op_registry.get_binder(function)
+        if bind is None or not self.is_tensor(args[0]):
             return None
-        if function is F.max_pool2d and type(args[0]) is Deferred:
-            settings = [self.read_operand(each) for each in args[1:]]
-            if self.defer_pooling(args[0], *settings, **kwargs):
-                return args[0]
-        elif function is F.batch_norm and self.is_tensor(args[0]):
-            try:
-                arguments = _bind_batch_norm(*self.materialize_arguments(args[1:], False), **kwargs)
-            except TypeError:
+        options = [self.read_operand(each) for each in args[1:]]
+        for value in kwargs.values():
+            self.read_operand(value)
+        try:
+            settings = bind(*options, **kwargs)
+        except TypeError:
+            return None
+        deferred = self.read_input(args[0])
+        if function is F.max_pool2d:
+            return self.defer_step(deferred, POOL, None) if settings else None
+
+        def run_separately(input: Tensor) -> Any:
+            return function(input, *options, **kwargs)
+
+        if function is F.dropout:
+            return self.call_dropout(run_separately, deferred, *settings)
+        step, norm = settings
+        shape = deferred.value.shape
+        if (
+            norm is None
+            or len(shape) < 2
+            or not {type(norm.eps), type(norm.momentum)} <= NUMBER_TYPES
+        ):
+            return None
+        if step == INSTANCE_NORM:
+            norm.group_count = shape[1]
+        for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            if vector is not None and not (self.is_dense(vector) and vector.numel() == shape[1]):
                 return None
-            return self.defer_functional_batch_norm(self.read_input(args[0]), arguments)
-        elif (function is torch.add or function is torch.mul) and len(args) == 2 and not kwargs:
-            return self.call_operator("add" if function is torch.add else "mul", *args)
-        return None
+        is_valid = self.has_shape(deferred.value, range(2, 6), shape[1], norm)
+        return self.defer_norm(deferred, step, norm, run_separately) if is_valid else None
 
     def call_operator(self, name: str, left: Any, right: Any) -> Any:
         is_supported = self.is_tensor(left) and self.is_tensor(right)
@@ -278,15 +372,32 @@ class Context(ChainBuilder):
             rewritten = get_rewritten(function.__func__)
         elif isinstance(function, nn.Module) and has_builtin_call(cls):
             is_same_mode = function.__dict__.get(RECOMPUTE, False) == self.recompute
-            is_direct = is_same_mode and self.is_unhooked(function)
+            is_direct = is_same_mode and not self.was_hooked(function)
             rewritten = get_bound_forward(function) if is_direct else None
         else:
             return None
         return None if rewritten is None or rewritten.is_decorated else rewritten
 
-    def materialize_arguments(self, args: tuple[Any, ...], keeps_first: bool) -> tuple[Any, ...]:
-        start = 1 if keeps_first else 0
-        return (*args[:start], *[self.materialize(each) for each in args[start:]])
+    def evaluate_layer_input(self, deferred: Deferred) -> Any:
+        if self.is_synchronizing:  # All ranks must issue their collectives in one order.
+            self.evaluate_pending()
+        return (
+            deferred.value if deferred.chain is None else self.evaluate_chain(deferred, NO_PATTERN)
+        )
+
+    def is_unmodified(self, layer: nn.Module) -> bool:
+        was_hooked = self.hooked_modules is not None and self.was_hooked(layer)
+        return not was_hooked and get_override_reason(layer) is None
+
+    def is_unrelated_batch_counter(self, tensor: Any) -> bool:
+        """Whether it is like ``num_batches_tracked``, and no pending chain reads or writes it."""
+        is_counter = (
+            type(tensor) is not Deferred and self.is_dense(tensor) and tensor.dtype is torch.int64
+        )
+        return is_counter and not any(
+            each.chain.norm is not None and each.chain.norm.num_batches_tracked is not None
+            for each in self.pending
+        )
 
     # `fusion_report` overrides these.
 
@@ -294,6 +405,8 @@ class Context(ChainBuilder):
         return getattr(receiver, name)
 
     def run_body(self, rewritten: Rewritten, owner: Any, args: Any, kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:  # This avoids merging two dicts.
+            return rewritten.body(owner, args[0], _talu_context=self)
         return rewritten.body(owner, *args, **kwargs, _talu_context=self)
 
     def run_operator(self, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
@@ -301,22 +414,10 @@ class Context(ChainBuilder):
 
 
 def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    convolve = getattr(F, known_code.CONVOLUTIONS[type(layer)])  # Profilers patch it.
+    convolve = getattr(F, op_registry.CONVOLUTIONS[type(layer)])  # Profilers patch it.
     stride, padding, dilation, groups = layer.stride, layer.padding, layer.dilation, layer.groups
     if layer.transposed:
         return convolve(
             input, weight, bias, stride, padding, layer.output_padding, groups, dilation
         )
     return convolve(input, weight, bias, stride, padding, dilation, groups)
-
-
-def _bind_batch_norm(
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
-    training: Any = False,
-    momentum: Any = 0.1,
-    eps: Any = 1e-5,
-) -> tuple[Any, ...]:
-    return running_mean, running_var, weight, bias, training, momentum, eps

@@ -10,6 +10,7 @@ from torch.nn.modules import module as global_hooks
 from torch.nn.utils import parametrize
 
 from talu_cuda import TaLU, _torch_compat
+from talu_cuda._ops.builtin_layers import get_override_reason
 
 
 def ignore_hook_call(*_):
@@ -100,22 +101,22 @@ def test_every_kind_of_hook_is_detected(kind, is_global, monkeypatch):
     module = nn.Identity()
     owner, prefix = (global_hooks, "register_module") if is_global else (module, "register")
     with getattr(owner, f"{prefix}_{kind}_hook")(ignore_hook_call):
-        assert not _torch_compat.has_no_hooks_or_overrides(module)
+        assert not _torch_compat.has_no_hooks(module)
         tables = [
             table
             for table in _torch_compat.get_call_hooks(module).values()
             if isinstance(table, dict)
         ]
         assert any(ignore_hook_call in table.values() for table in tables) != is_global
-    assert _torch_compat.has_no_hooks_or_overrides(module)
+    assert _torch_compat.has_no_hooks(module)
 
 
 def test_a_replaced_or_compiled_forward_is_detected():
     replaced, compiled = nn.Identity(), nn.Identity()
     replaced.forward = ignore_hook_call
     compiled.compile(backend="eager")
-    assert not _torch_compat.has_no_hooks_or_overrides(replaced)
-    assert not _torch_compat.has_no_hooks_or_overrides(compiled)
+    assert get_override_reason(replaced)
+    assert not _torch_compat.has_no_hooks(compiled)
 
 
 @pytest.mark.parametrize("parametrized", [False, True])
@@ -130,3 +131,9 @@ def test_the_fast_accessors_agree_with_getattr(trainable, parametrized):
     assert list(map(id, _torch_compat.get_weight_and_bias(bn))) == list(map(id, state[:2]))
     assert _torch_compat.get_alpha(act) is act.alpha
     assert _torch_compat.get_children(nn.Sequential(bn, act)) == {"0": bn, "1": act}
+
+
+def test_aliases_are_detected_by_storage():
+    base = torch.ones(4)
+    assert _torch_compat.is_alias(base[:1], base.data[2:])
+    assert not _torch_compat.is_alias(base, base.clone())

@@ -32,18 +32,18 @@ class OperatorRecorder(TorchDispatchMode):
 @pytest.fixture
 def fused_call_counts(monkeypatch):
     """Counts, by pattern, the chains that ran as one native kernel and no other operator."""
-    counts, run_chain = Counter(), patterns.run_chain
+    counts, run_pattern = Counter(), patterns.run_pattern
     has_kernels = os.environ["TALU_BACKEND"] == "native"
 
     def run_and_count(deferred, *args):
         with OperatorRecorder() as recorder:
-            output = run_chain(deferred, *args)
+            output = run_pattern(deferred, *args)
         is_one_kernel = recorder.namespaces == ["talu_cuda"] or not has_kernels
-        if deferred.chain in patterns.PATTERNS and is_one_kernel:
-            counts[deferred.chain] += 1
+        if (pattern := " -> ".join(deferred.chain.steps)) in patterns.PATTERNS and is_one_kernel:
+            counts[pattern] += 1
         return output
 
-    monkeypatch.setattr(patterns, "run_chain", run_and_count)
+    monkeypatch.setattr(patterns, "run_pattern", run_and_count)
     return counts
 
 

@@ -10,7 +10,6 @@ from torch.func import functional_call, grad, vmap
 from torch.utils.checkpoint import checkpoint
 
 from talu_cuda import TaLU, convert, fuse
-from talu_cuda._fusion import patterns
 
 from .support import (
     UNFUSED,
@@ -38,9 +37,8 @@ def graphs():
             return graph.forward
 
         def count_fused_ops(self):
-            """The number of ops in the last graph that came from a fused BatchNorm site."""
-            traces = [node.meta.get("stack_trace", "") for node in self[-1].graph.nodes]
-            return sum(patterns._run_batch_norm_talu.__name__ in trace for trace in traces)
+            """The number of fused norms in the last graph."""
+            return sum("norm_talu" in str(node.target) for node in self[-1].graph.nodes)
 
     torch.compiler.reset()
     return Graphs()

@@ -25,6 +25,7 @@ class Chain(nn.Module):
         self.steps = pattern.split(" -> ")
         self.conv = nn.Conv2d(3, 3, 1, bias="bias" in self.steps)
         self.bn, self.act, self.pool = nn.BatchNorm2d(3), TaLU(3), nn.MaxPool2d(2)
+        self.gn, self.inorm = nn.GroupNorm(1, 3), nn.InstanceNorm2d(3, affine=True)
         self.scale, self.shift = (nn.Parameter(torch.empty(3, 1, 1)) for _ in range(2))
         self.head = nn.Conv2d(3, 3, 1, bias=False)
         for parameter in self.parameters():
@@ -35,6 +36,10 @@ class Chain(nn.Module):
         for step in self.steps:
             if step == "BatchNorm":
                 out = self.bn(out)
+            elif step == "GroupNorm":
+                out = self.gn(out)
+            elif step == "InstanceNorm":
+                out = self.inorm(out)
             elif step == "TaLU":
                 out = self.act(out)
             elif step == "max-pool":

@@ -27,14 +27,14 @@ pytestmark = pytest.mark.usefixtures("native")
 @pytest.fixture
 def output_storages(monkeypatch):
     """Weak references to the storage of each chain's output."""
-    references, run_chain = [], patterns.run_chain
+    references, run_pattern = [], patterns.run_pattern
 
     def run_and_record(*args):
-        output = run_chain(*args)
+        output = run_pattern(*args)
         references.append(weakref.ref(output.untyped_storage()))
         return output
 
-    monkeypatch.setattr(patterns, "run_chain", run_and_record)
+    monkeypatch.setattr(patterns, "run_pattern", run_and_record)
     return references
 
 

@@ -26,8 +26,9 @@ def test_report_names_every_activation(inputs):
     assert "call fuse" in fusion_report(model, *inputs)[0].reason
     report = fusion_report(fuse(model), *inputs)
     assert (len(report.fused), len(report.unfused)) == (2, 1)
+    note = "" if inputs else " (a prediction; pass example inputs to confirm it)"
     assert str(report).splitlines() == [
-        "2 of 3 sites fused",
+        f"2 of 3 sites fused{note}",
         "2: BatchNorm -> TaLU, with 1",
         "3.act: BatchNorm -> TaLU, with 3.bn",
         "5: not fused (it follows a module of class Dropout)",

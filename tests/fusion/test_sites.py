@@ -454,7 +454,7 @@ def test_bias_is_folded_only_on_the_listed_devices(device, monkeypatch, fused_ca
 
 
 def test_in_place_activation_overwrites_only_what_other_code_can_read():
-    model = fuse(nn.Sequential(TaLU(inplace=True), nn.GroupNorm(1, 3), TaLU(inplace=True)))
+    model = fuse(nn.Sequential(TaLU(inplace=True), nn.LayerNorm(5), TaLU(inplace=True)))
     x = make_images(dtype=torch.float32)
     expected = torch.where(x > 0, x, x.tanh())
     assert model(x)._version == 0

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
-from .._ops.builtin_batch_norm import INPUT_RANKS
+from .._ops.builtin_layers import BATCH_NORM_RANKS, GROUP_NORM_RANKS, get_override_reason
+from .._ops.chain import BATCH, GROUP, RUNNING, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
-from .._torch_compat import is_forward_patched, torch_assert
+from .._torch_compat import torch_assert
 from ..modules import BatchNormTaLU1d, BatchNormTaLU2d, BatchNormTaLU3d, TaLU
-from .patterns import ADD, MULTIPLY, NORM, POOL, TALU
+from .patterns import ADD, BATCH_NORM, GROUP_NORM, INSTANCE_NORM, MULTIPLY, POOL, TALU
 
 CONVOLUTION, IDENTITY, DROPOUT, BLOCK = "convolution", "identity", "dropout", "block"
 PURE = "pure"  # It has no side effects, and returns a new tensor.
@@ -28,24 +29,23 @@ CONVOLUTIONS: dict[type, str] = {
     nn.ConvTranspose3d: "conv_transpose3d",
 }
 _PURE_LAYERS = (
-    *(nn.Linear, nn.GroupNorm, nn.LayerNorm, nn.Sigmoid, nn.Tanh, nn.ZeroPad2d),
+    *(nn.Linear, nn.LayerNorm, nn.Sigmoid, nn.Tanh, nn.ZeroPad2d),
     *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool3d),
     *(nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d),
 )
-_KINDS: dict[Any, str] = {
+_LORA_PARTS = (nn.Linear, nn.Dropout, nn.Identity)
+# Each exact class with its kind.
+LAYERS: dict[Any, str] = {
     TaLU: TALU,
     nn.MaxPool2d: POOL,
     nn.Identity: IDENTITY,
-    nn.Dropout: DROPOUT,
-    **dict.fromkeys(INPUT_RANKS, NORM),
+    **dict.fromkeys((nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d), DROPOUT),
+    **dict.fromkeys(BATCH_NORM_RANKS, BATCH_NORM),
+    **dict.fromkeys(GROUP_NORM_RANKS, INSTANCE_NORM),
+    nn.GroupNorm: GROUP_NORM,
     **dict.fromkeys((BatchNormTaLU1d, BatchNormTaLU2d, BatchNormTaLU3d), BLOCK),
     **dict.fromkeys(CONVOLUTIONS, CONVOLUTION),
     **dict.fromkeys(_PURE_LAYERS, PURE),
-}
-# Each exact class with its kind and its forward. Test-time adaptation and the like patch the
-# forward, before or after this import.
-LAYERS: dict[type, tuple[str, Any]] = {
-    cls: (kind, cls.forward) for cls, kind in _KINDS.items() if not is_forward_patched(cls)
 }
 
 # By the name that the rewriter gives it: the function, its step, and whether it is in place.
@@ -59,7 +59,7 @@ OPERATORS: dict[str, tuple[Any, str | None, bool]] = {
 }
 OPERATOR_METHODS = {"add": "add", "add_": "iadd", "mul": "mul", "mul_": "imul"}
 
-# Given inert arguments, these write to nothing and run no other code.
+# Given side-effect-free arguments, these write to nothing and run no other code.
 _PURE_FUNCTIONS = (
     *(F.pad, F.avg_pool2d, F.max_pool2d, F.adaptive_avg_pool2d, F.interpolate),
     *(torch.cat, torch.zeros_like, torch.sigmoid, torch.rsqrt, torch.sqrt, torch_assert),
@@ -74,13 +74,15 @@ METADATA_ATTRIBUTES = frozenset({"shape", "dtype", "device", "ndim", "is_cuda"})
 
 # Types whose special methods run none of the user's code, and read no tensor.
 NUMBER_TYPES = frozenset({int, float, bool})
-INERT_TYPES = NUMBER_TYPES | {
+SIDE_EFFECT_FREE_TYPES = NUMBER_TYPES | {
     *(str, NoneType, EllipsisType, range, slice, torch.Size, torch.dtype, torch.device),
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity),
 }
 CONTAINER_TYPES = frozenset({list, tuple, dict})
-_INERT_OWNER_TYPES = INERT_TYPES | BASE_TENSOR_TYPES | CONTAINER_TYPES | {ModuleType, FunctionType}
-_INERT_ITERABLE_TYPES = frozenset({list, tuple, range, type({}.values()), type({}.items())})
+_PLAIN_OWNER_TYPES = (
+    SIDE_EFFECT_FREE_TYPES | BASE_TENSOR_TYPES | CONTAINER_TYPES | {ModuleType, FunctionType}
+)
+_PLAIN_ITERABLE_TYPES = frozenset({list, tuple, range, type({}.values()), type({}.items())})
 MODULE_GETATTR = nn.Module.__getattr__
 
 
@@ -90,10 +92,10 @@ def has_builtin_getattr(cls: Any) -> bool:
     return is_builtin and cls.__getattribute__ is object.__getattribute__
 
 
-def is_inert_attribute(owner: Any, name: str) -> bool:
+def is_plain_attribute(owner: Any, name: str) -> bool:
     """Whether reading the attribute runs no property and no ``__getattr__`` of the user's."""
     cls = type(owner)
-    if cls in _INERT_OWNER_TYPES:
+    if cls in _PLAIN_OWNER_TYPES:
         return True
     if is_dynamo_compiling() and not isinstance(owner, nn.Module):
         return False
@@ -101,7 +103,7 @@ def is_inert_attribute(owner: Any, name: str) -> bool:
         return False
     if hasattr(cls, name):
         member = getattr(cls, name)
-        return isinstance(member, FunctionType) or type(member) in INERT_TYPES
+        return isinstance(member, FunctionType) or type(member) in SIDE_EFFECT_FREE_TYPES
     return not hasattr(cls, "__getattr__") or cls.__getattr__ is MODULE_GETATTR
 
 
@@ -109,19 +111,31 @@ def is_pure_function(function: Any) -> bool:
     return any(function is each for each in _PURE_FUNCTIONS)
 
 
+def is_lora_layer(module: nn.Module) -> bool:
+    """Whether it is PEFT's plain LoRA around an ``nn.Linear``, which is as pure as that layer."""
+    cls = type(module)
+    if (cls.__module__, cls.__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    return not getattr(module, "lora_variant", True) and all(
+        type(each) in (nn.ModuleDict, nn.ParameterDict)
+        or (type(each) in (cls, *_LORA_PARTS) and get_override_reason(each) is None)
+        for each in module.modules()
+    )
+
+
 def is_introspection(function: Any, args: tuple[Any, ...]) -> bool:
-    """Whether the call only tests a type, or reads an inert attribute."""
+    """Whether the call only tests a type, or reads a plain attribute."""
     if function is getattr or function is hasattr:
-        return len(args) > 1 and type(args[1]) is str and is_inert_attribute(args[0], args[1])
+        return len(args) > 1 and type(args[1]) is str and is_plain_attribute(args[0], args[1])
     return function is isinstance
 
 
-def is_inert_iterable(value: Any) -> bool:
+def is_plain_iterable(value: Any) -> bool:
     """Whether iterating over ``value`` runs none of the user's code."""
     cls: Any = type(value)
     if isinstance(value, (nn.Sequential, nn.ModuleList)):
         return cls.__iter__ is nn.Sequential.__iter__ or cls.__iter__ is nn.ModuleList.__iter__
-    return cls in _INERT_ITERABLE_TYPES
+    return cls in _PLAIN_ITERABLE_TYPES
 
 
 def is_2x2_pooling(
@@ -139,3 +153,62 @@ def is_2x2_pooling(
     return not (ceil_mode or return_indices) and all(
         value in (size, (size, size), [size, size]) for value, size in pairs
     )
+
+
+# These take the arguments of a function after its input, and return its step and its `Norm`.
+
+
+def _bind_batch_norm(
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> tuple[str, Norm | None]:
+    is_valid = (
+        running_var is not None if running_mean is not None else running_var is None and training
+    )
+    kind = BATCH if training else RUNNING
+    norm = Norm(kind, weight, bias, eps, running_mean, running_var, None, momentum)
+    return BATCH_NORM, norm if is_valid else None
+
+
+def _bind_group_norm(
+    num_groups: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> tuple[str, Norm | None]:
+    norm = Norm(GROUP, weight, bias, eps, group_count=num_groups)
+    return GROUP_NORM, norm if type(num_groups) is int else None
+
+
+def _bind_instance_norm(
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: Any = True,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> tuple[str, Norm | None]:
+    is_valid = running_mean is None and running_var is None and use_input_stats
+    return INSTANCE_NORM, Norm(GROUP, weight, bias, eps) if is_valid else None
+
+
+def _bind_dropout(p: Any = 0.5, training: Any = True, inplace: Any = False) -> tuple[Any, ...]:
+    return p, training, inplace
+
+
+def get_binder(function: Any) -> Any:
+    """Return the function that interprets the arguments of ``function``, or None."""
+    for known, bind in _BINDERS:  # The user's callable may not be hashable.
+        if function is known:
+            return bind
+    return None
+
+
+_BINDERS = (
+    *((F.batch_norm, _bind_batch_norm), (F.group_norm, _bind_group_norm)),
+    *((F.instance_norm, _bind_instance_norm), (F.dropout, _bind_dropout)),
+    (F.max_pool2d, is_2x2_pooling),
+)
