@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from . import UserError
 
@@ -15,7 +15,7 @@ COMMANDS = {
     DEFAULT_COMMAND: ("speed.overview", "one short table of layers and a model (the default)"),
     "activation": ("speed.activation", "TaLU against ReLU, ELU, PReLU and the one-liner"),
     "blocks": ("speed.blocks", "each fused pattern against the separate ops"),
-    "models": ("speed.models", "step time and activation memory of whole networks"),
+    "models": ("speed.models", "step time, activation memory and fused sites of whole networks"),
     "all": ("speed.combined", "activation, blocks and models in one run, main cases first"),
     "sweep": ("speed.sweep", "random cases from a seed, worst speedup first"),
     "summary": ("speed.summary", "Markdown tables from saved speed results"),
@@ -26,6 +26,16 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        """Appends any default to the help, unless that describes it."""
+        description = settings.get("help", "")
+        if (
+            settings.get("default") not in (None, argparse.SUPPRESS)
+            and "default" not in description
+        ):
+            settings["help"] = f"{description} (default: %(default)s)".strip()
+        return super().add_argument(*names, **settings)
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
 

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from tabulate import tabulate
-
 # An underscore inside a word is literal already.
 _MARKUP = re.compile(r"[\\`*~$&|<\[\]]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -14,5 +12,7 @@ def escape_markdown(text: object) -> str:
 
 
 def format_markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [[escape_markdown(cell) for cell in row] for row in rows]
-    return tabulate(cells, header, tablefmt="github", disable_numparse=True)
+    lines = [header, *([escape_markdown(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -21,6 +21,9 @@ def make_integer_parser(minimum: int) -> Callable[[str], int]:
     return parse_integer
 
 
+parse_count = make_integer_parser(1)
+
+
 def parse_positive_float(text: str) -> float:
     with suppress(ValueError):
         if 0 < float(text) < math.inf:
@@ -29,12 +32,8 @@ def parse_positive_float(text: str) -> float:
 
 
 def add_device_argument(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        type=_select_device,
-        default="cuda" if torch.cuda.is_available() else "cpu",
-        help="cpu, cuda or cuda:N (default: %(default)s)",
-    )
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=_select_device, default=default, help="cpu, cuda, cuda:N")
 
 
 def _select_device(name: str) -> torch.device:

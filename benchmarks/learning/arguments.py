@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from .. import UserError
-from ..options import add_device_argument, make_integer_parser
+from ..options import add_device_argument, make_integer_parser, parse_count
 
 
 def add_device_arguments(parser: ArgumentParser) -> None:
@@ -17,29 +17,13 @@ def add_device_arguments(parser: ArgumentParser) -> None:
 
 
 def add_image_arguments(parser: ArgumentParser, *, batch_size: int) -> None:
-    parser.add_argument(
-        "--data",
-        type=Path,
-        metavar="DIR",
-        help="holds MNIST/raw/ and cifar-10-batches-bin/ (default: download them once)",
-    )
-    parser.add_argument(
-        "--limit",
-        type=make_integer_parser(2),
-        metavar="N",
-        help="use the first N images of each split",
-    )
-    parser.add_argument(
-        "--batch-size",
-        type=make_integer_parser(2),
-        default=batch_size,
-        help="(default: %(default)s)",
-    )
-    parser.add_argument(
-        "--precision",
-        choices=["fp32", "tf32", "bf16"],
-        help="bf16 is autocast (default: bf16 on a GPU that has it, else fp32)",
-    )
+    add, parse_size = parser.add_argument, make_integer_parser(2)
+    data_help = "holds MNIST/raw/ and cifar-10-batches-bin/ (default: download them once)"
+    add("--data", type=Path, metavar="DIR", help=data_help)
+    add("--limit", type=parse_size, metavar="N", help="use the first N images of each split")
+    add("--batch-size", type=parse_size, default=batch_size)
+    precision_help = "bf16 is autocast (default: bf16 on a GPU that has it, else fp32)"
+    add("--precision", choices=["fp32", "tf32", "bf16"], help=precision_help)
 
 
 def choose_precision(name: str | None, device: torch.device) -> str:
@@ -49,16 +33,9 @@ def choose_precision(name: str | None, device: torch.device) -> str:
     return name or ("bf16" if has_tensor_cores else "fp32")
 
 
-def add_output_arguments(parser: ArgumentParser, directory_name: str) -> None:
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default=Path("results", directory_name),
-        metavar="DIR",
-        help="for the results and their report (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--report-only",
-        action="store_true",
-        help="write the report from the saved results, without data or training",
-    )
+def add_experiment_arguments(parser: ArgumentParser, name: str, *, seed_count: int) -> None:
+    add, directory = parser.add_argument, Path("results", name)
+    add("--seeds", type=parse_count, default=seed_count, metavar="N", help="run seeds 0 to N - 1")
+    add_device_arguments(parser)
+    add("--output", type=Path, default=directory, metavar="DIR", help="for results and report")
+    add("--report-only", action="store_true", help="write the report from the saved results")

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 
 from .. import UserError
 from ..machine import format_environment, get_environment
-from ..options import make_integer_parser, parse_positive_float
+from ..options import make_integer_parser, parse_count, parse_positive_float
 from .arguments import add_device_arguments, add_image_arguments, choose_precision
 from .display import create_progress_bar
 from .images import READERS, load_images
@@ -15,16 +15,12 @@ from .settings import Settings
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    default_help = "(default: %(default)s)"
-    parser.add_argument("--dataset", choices=READERS, default="mnist", help=default_help)
-    parser.add_argument(
-        "--batch-norm", action="store_true", help="BatchNorm before each TaLU, as one fused block"
-    )
-    parser.add_argument("--epochs", type=make_integer_parser(1), default=3, help=default_help)
-    parser.add_argument(
-        "--rate", type=parse_positive_float, default=0.02, help=f"learning rate {default_help}"
-    )
-    parser.add_argument("--seed", type=make_integer_parser(0), default=0, help=default_help)
+    add = parser.add_argument
+    add("--dataset", choices=READERS, default="mnist")
+    add("--batch-norm", action="store_true", help="BatchNorm before each TaLU, as one fused block")
+    add("--epochs", type=parse_count, default=3)
+    add("--rate", type=parse_positive_float, default=0.02, help="learning rate")
+    add("--seed", type=make_integer_parser(0), default=0)
     add_image_arguments(parser, batch_size=128)
     add_device_arguments(parser)
 

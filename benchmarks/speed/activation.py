@@ -26,14 +26,14 @@ def make_jobs(device_type: str, dtypes: Sequence[str] | None = None) -> list[Job
     jobs = []
     for exponent in EXPONENTS[device_type]:
         is_main_size = exponent == EXPONENTS[device_type][0]
-        has_fp16 = is_main_size and device_type == "cuda"
-        size_dtypes = dtypes or (*DEFAULT_DTYPES, *["fp16"] * has_fp16)
+        is_main_gpu_size = is_main_size and device_type == "cuda"
+        size_dtypes = dtypes or (*DEFAULT_DTYPES, *["fp16"] * is_main_gpu_size)
         for dtype, (layout, alpha) in product(size_dtypes, LAYOUTS_AND_ALPHAS):
             is_shared = alpha == "shared"
             names: tuple[str, ...] = EAGER
             if (device_type, exponent) == ("cpu", 24):  # Slow, and dominated by page faults.
-                names = ("talu", "relu", "elu", "copy")
-            if exponent in COMPILED_EXPONENTS[device_type] and (is_shared or is_main_size):
+                names = ("talu", "relu", "elu", "prelu", "copy")
+            if exponent in COMPILED_EXPONENTS[device_type] and (is_shared or is_main_gpu_size):
                 names += ("compiled one-liner",)
             if is_main_size and is_shared and dtype != "fp16":
                 names += COMPILE_ROUTES

@@ -4,16 +4,18 @@ import math
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from .. import UserError
-from ..options import add_device_argument, make_integer_parser
+from ..options import add_device_argument, parse_count
 from .cases import DTYPES, TIMERS, Job, Shape, get_standard_shape
 from .implementations import is_compiled
-from .results import PASSES
+from .results import PASSES, Results
+from .tables import TableData, make_detail_tables, make_error_table
+from .targets import make_target_table
 
 # Checking an implementation holds about this many float64 tensors of the input's shape.
 _CHECK_TENSOR_COUNT = 10
@@ -21,50 +23,42 @@ _CHECK_TENSOR_COUNT = 10
 
 def add_speed_arguments(parser: ArgumentParser) -> None:
     add_device_argument(parser)
-    add, parse_count = parser.add_argument, make_integer_parser(1)
+    add = parser.add_argument
     add("--output", type=Path, default="benchmark-results", metavar="DIR", help="for JSON and plot")
     add("--seconds", type=parse_count, help="stop after this long and report the finished cases")
     add("--list", action="store_true", help="print the cases and their implementations, and exit")
-    add(
-        "--only",
-        action="append",
-        nargs="+",
-        metavar="WORD",
-        help="keep the cases that have all these keywords, such as `norm bf16`; repeatable",
-    )
+    only_help = "keep the cases that have all these keywords, such as `norm bf16`; repeatable"
+    add("--only", action="append", nargs="+", metavar="WORD", help=only_help)
     add("--contenders", nargs="+", metavar="NAME", help="keep only these implementations")
     add("--no-compile", action="store_true", help="omit the implementations under torch.compile")
     add("--compile-only", action="store_true", help="fill Inductor's cache and exit")
-    add(
-        "--workers",
-        type=parse_count,
-        default=torch.get_num_threads(),
-        help="processes that compile (default: %(default)s)",
-    )
+    add("--workers", type=parse_count, default=torch.get_num_threads(), help="compile processes")
     add("--clock", choices=TIMERS, help="on a GPU, use only this timer (default: both)")
-    add_detail_arguments(parser)
+    add_report_arguments(parser)
     add("--brief", action="store_true", help="print only the summary")
+    add("--profile", action="store_true", help="print each implementation's slowest kernels")
     add("--no-plot", action="store_true", help="write only the JSON")
 
 
-def add_detail_arguments(parser: ArgumentParser) -> None:
+def add_report_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--details", action="store_true", help="add each case's spread, GB/s and peak memory")
     add("--passes", nargs="+", choices=PASSES, help="rows of the details (default: both)")
+    add("--targets", action="store_true", help="add the verdicts on the project's targets")
 
 
-def get_detail_passes(options: Namespace) -> Sequence[str]:
-    """The passes to print details of. `--passes` implies `--details`."""
-    return options.passes or (["both"] if options.details else [])
+def make_requested_tables(results: Results, options: Namespace) -> Iterator[TableData]:
+    """The tables of `add_report_arguments`, then the errors. `--passes` implies `--details`."""
+    if options.details or options.passes:
+        yield from make_detail_tables(results.records, options.passes or ["both"])
+    if options.targets:
+        yield make_target_table(results)
+    yield make_error_table(results.records)
 
 
 def add_input_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--shape",
-        nargs="+",
-        type=_parse_shape,
-        help="input shapes with channels in dimension 1, such as 64x32x16x16 or 2^20",
-    )
+    shape_help = "input shapes with channels in dimension 1, such as 64x32x16x16 or 2^20"
+    parser.add_argument("--shape", nargs="+", type=_parse_shape, help=shape_help)
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, help="(default: by device and op)")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from .. import UserError
-from ..options import make_integer_parser
+from ..options import parse_count
 from .arguments import add_input_arguments, add_speed_arguments, check_shapes_fit
-from .cases import LAYER_OPS, Case, Job, Priority, Shape
+from .cases import LAYER_OPS, PER_SAMPLE_NORMS, Case, Job, Priority, Shape
 from .implementations import COMPILE_ROUTES
 from .runner import run_benchmark
 
@@ -18,14 +18,17 @@ RESNET_WIDE_LAYERS = ((256, 56), (512, 28), (1024, 14), (2048, 7))  # These take
 BATCH_SIZES = {"cuda": (512, 128), "cpu": (64, 4)}  # For the paper's layers and ResNet-50's.
 # Tokens by the hidden width of the MLP: T5 v1.1 base's and Llama 2 7B's.
 GATED_SHAPES = {"cuda": ((16384, 2048), (4096, 11008)), "cpu": ((512, 2048), (128, 11008))}
+# A diffusion U-Net's layers. The batch sizes are ResNet-50's.
+GROUP_NORM_LAYERS = ((128, 32), (320, 32), (640, 16))
 TINY_SHAPE = (2, 8, 4, 4)
 # The first of each is the device's main one.
 DEFAULT_DTYPES = {"cuda": ("bf16", "fp32"), "cpu": ("fp32", "bf16")}
 LAYOUTS = ("channels-last", "contiguous")
 # With more, the weight of a convolution or linear layer takes most of a run's time and memory.
 MAX_MATMUL_CHANNELS = 4096
+_HEADLINE_OPS = ("norm", "norm-pool", "group-norm")
 _OPS_WITH_ROUTES = ("norm", "norm-add", "talu-norm", "bias", "add", "gated")
-_OPS_WITH_COMPILED_RELU = ("norm", "norm-add", "talu-norm", "norm-pool", "talu-norm-pool")
+_OPS_WITH_COMPILED_RELU = {"cuda": ("norm", "norm-add", "talu-norm", "norm-pool"), "cpu": ("norm",)}
 
 
 def make_jobs(
@@ -38,7 +41,7 @@ def make_jobs(
     ]
     # Kernels take almost no time on this input, so its wall time is the host's time per block.
     tiny_names = ("fused", "unfused", "relu module")
-    for op, mode in product(("norm", "norm-add"), ("train", "no-grad")):
+    for op, mode in product(("norm", "norm-add", "frozen"), ("train", "no-grad")):
         case = Case(op, TINY_SHAPE, (dtypes or ["fp32"])[0], mode=mode)
         jobs.append(Job(case, tiny_names))
     return jobs
@@ -57,6 +60,7 @@ def _get_default_shapes(device_type: str, batch_size: int | None) -> dict[str, S
     paper = [(paper_batch, channels, side, side) for channels, side in PAPER_LAYERS]
     narrow = [(resnet_batch, channels, side, side) for channels, side in RESNET_NARROW_LAYERS]
     wide = [(resnet_batch, channels, side, side) for channels, side in RESNET_WIDE_LAYERS]
+    unet = [(resnet_batch, channels, side, side) for channels, side in GROUP_NORM_LAYERS]
     resnet = [*narrow, *wide] if device_type == "cuda" else [narrow[1], wide[1], wide[3]]
     gated = [(batch_size or tokens, width) for tokens, width in GATED_SHAPES[device_type]]
     return {
@@ -66,6 +70,8 @@ def _get_default_shapes(device_type: str, batch_size: int | None) -> dict[str, S
         "talu-norm-pool": paper,
         "talu-pool": paper[:2],
         "norm-add": wide[1:],
+        "group-norm": unet,
+        "instance-norm": [unet[0], (resnet_batch, 32, 16, 16, 16)],
         "gated": gated,
         "gated-packed": gated[1:],
         "frozen": [narrow[1], narrow[3]],
@@ -97,13 +103,13 @@ def _make_op_jobs(
             if not case.has_valid_shape() or (has_matmul and shape[1] > MAX_MATMUL_CHANNELS):
                 continue
             is_main_format = (dtype, layout) == (dtypes[0], layouts[0])
-            is_main_case = is_main_format and shape == shapes[0]
             names = _get_eager_implementations(case, is_cuda)
-            # On the CPU, compilation competes with the measurements for a few cores.
-            if op == "norm" and (is_cuda or is_main_format or shape == shapes[0]):
+            # Compilation takes most of a run, above all on a CPU's few cores.
+            if op in _HEADLINE_OPS and (shape == shapes[0] or (is_cuda and op == "norm")):
                 names.append("compiled one-liner")
+            is_main_case = is_main_format and shape == shapes[0]
             if is_main_case or (is_cuda and (is_main_format or op == "norm")):
-                names += ["compiled relu"] * (op in _OPS_WITH_COMPILED_RELU)
+                names += ["compiled relu"] * (op in _OPS_WITH_COMPILED_RELU[device_type])
                 names += ["compiled silu"] * ("mul" in case.stages)
             if is_main_case and op in _OPS_WITH_ROUTES:
                 names += COMPILE_ROUTES
@@ -117,16 +123,15 @@ def _make_op_jobs(
 def _get_eager_implementations(case: Case, is_cuda: bool) -> list[str]:
     if case.has_matmul:
         return ["talu", "unfolded", "relu"]
-    if "mul" in case.stages:
-        return ["talu", "silu", "one-liner"]
-    return ["talu", "relu", *["native relu"] * (is_cuda and "norm" in case.stages), "one-liner"]
+    names = ["talu", LAYER_OPS[case.op].baseline, "one-liner"]
+    names += ["relu", "elu"] * (case.op in _HEADLINE_OPS)
+    names += ["fused"] * (case.op in PER_SAMPLE_NORMS)
+    return list(dict.fromkeys(names + ["native relu"] * (is_cuda and "norm" in case.stages)))
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_input_arguments(parser)
-    parser.add_argument(
-        "--batch-size", type=make_integer_parser(1), help="(default: by device and layer)"
-    )
+    parser.add_argument("--batch-size", type=parse_count, help="(default: by device and layer)")
     add_speed_arguments(parser)
 
 

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from .implementations import is_compiled
+
 type Shape = tuple[int, ...]
 
 DTYPES = {
@@ -22,8 +24,9 @@ LAYOUTS = ("contiguous", "channels-last", "transposed", "sliced", "misaligned")
 VALUES = ("normal", "negative", "tail", "denormal")
 MODES = ("train", "eval", "no-grad")
 TIMERS = ("device", "wall")
-# With fewer, BatchNorm's gradient is too ill-conditioned to check.
-MIN_BATCH_NORM_COUNT = 8
+# With fewer elements per statistic, a normalization's gradient is too ill-conditioned to check.
+MIN_NORM_COUNT = 8
+PER_SAMPLE_NORMS = {"group-norm", "instance-norm"}
 
 
 class LayerOp(NamedTuple):
@@ -31,6 +34,7 @@ class LayerOp(NamedTuple):
     stages: tuple[str, ...]
     # The minimum number of full-size tensors that forward and backward read or write, for GB/s.
     traffic: tuple[float, float] | None = None
+    baseline: str = "relu"  # The implementation with the activation that is usual here.
 
 
 LAYER_OPS = {
@@ -40,18 +44,20 @@ LAYER_OPS = {
     "norm": LayerOp("BatchNorm → TaLU", ("norm", "act"), (2, 3)),
     "norm-add": LayerOp("BatchNorm → add → TaLU", ("norm", "add", "act"), (3, 5)),
     "talu-norm": LayerOp("TaLU → BatchNorm", ("act", "norm"), (2, 3)),
-    "talu-pool": LayerOp("TaLU → pool", ("act", "pool"), (1.25, 2.25)),
-    "norm-pool": LayerOp("BatchNorm → TaLU → pool", ("norm", "act", "pool"), (1.25, 2.25)),
-    "talu-norm-pool": LayerOp("TaLU → BatchNorm → pool", ("act", "norm", "pool"), (1.25, 2.25)),
-    "gated": LayerOp("gated TaLU", ("act", "mul"), (3, 5)),
-    "gated-packed": LayerOp("gated TaLU, packed", ("chunk", "act", "mul"), (3, 5)),
+    "talu-pool": LayerOp("TaLU → max-pool", ("act", "pool"), (1.25, 2.25)),
+    "norm-pool": LayerOp("BatchNorm → TaLU → max-pool", ("norm", "act", "pool"), (1.25, 2.25)),
+    "talu-norm-pool": LayerOp("TaLU → BatchNorm → max-pool", ("act", "norm", "pool"), (1.25, 2.25)),
+    "group-norm": LayerOp("GroupNorm → TaLU", ("group-norm", "act"), (2, 3), "silu"),
+    "instance-norm": LayerOp("InstanceNorm → TaLU", ("instance-norm", "act"), (2, 3), "leaky relu"),
+    "gated": LayerOp("gated TaLU", ("act", "mul"), (3, 5), "silu"),
+    "gated-packed": LayerOp("gated TaLU, packed", ("chunk", "act", "mul"), (3, 5), "silu"),
     "frozen": LayerOp("frozen BatchNorm → TaLU", ("frozen", "act")),
     "frozen-add": LayerOp("frozen BatchNorm → add → TaLU", ("frozen", "add", "act")),
     "linear": LayerOp("linear → TaLU", ("linear", "act")),
     "conv": LayerOp("conv → TaLU", ("conv", "act")),
     "conv-norm": LayerOp("conv → BatchNorm → TaLU", ("conv", "norm", "act")),
     "conv-talu-norm": LayerOp("conv → TaLU → BatchNorm", ("conv", "act", "norm")),
-    "conv-pool": LayerOp("conv → TaLU → pool", ("conv", "act", "pool")),
+    "conv-pool": LayerOp("conv → TaLU → max-pool", ("conv", "act", "pool")),
 }
 
 
@@ -62,7 +68,7 @@ class Case:
     dtype: str = "fp32"
     layout: str = "contiguous"
     alpha: str = "shared"  # Or "per-channel".
-    mode: str = "train"  # One of MODES, or "memory" for a network's activation memory.
+    mode: str = "train"  # One of MODES, or for a network "memory" or "coverage".
     values: str = "normal"
     inplace: bool = False
     threads: int | None = None  # None keeps torch's setting.
@@ -94,27 +100,33 @@ class Case:
             (stages & {"conv", "pool", "frozen"} and rank != 4)
             or ("linear" in stages and rank != 2)
             or ("pool" in stages and min(self.shape[2:]) < 2)
-            or ("norm" in stages and self.element_count < MIN_BATCH_NORM_COUNT * self.shape[1])
+            or ("norm" in stages and self.element_count < MIN_NORM_COUNT * self.shape[1])
+            or (stages & PER_SAMPLE_NORMS and math.prod(self.shape[2:]) < MIN_NORM_COUNT)
         )
 
     def replace_stages(self, stages: tuple[str, ...]) -> Self:
         (op,) = (name for name, layer_op in LAYER_OPS.items() if layer_op.stages == stages)
         return dataclasses.replace(self, op=op)
 
-    def get_keywords(self) -> list[str]:
-        """Every property of the case, as the keyword by which `--only` selects it."""
+    def scale_batch_size(self, factor: int) -> Self:
+        return dataclasses.replace(self, shape=(factor * self.shape[0], *self.shape[1:]))
+
+    @property
+    def size_name(self) -> str:
         exponent = self.element_count.bit_length() - 1
         is_standard = self.op == "talu" and self.shape == get_standard_shape(exponent)
-        size = f"2^{exponent}" if is_standard else "x".join(map(str, self.shape))
-        keywords = [self.op, size, self.dtype, self.layout, self.alpha, self.mode, self.values]
-        if self.inplace:
-            keywords.append("in-place")
-        if self.threads:
-            keywords.append(f"{self.threads}-thread")
-        return keywords
+        return f"2^{exponent}" if is_standard else "x".join(map(str, self.shape))
+
+    def get_keywords(self) -> list[str]:
+        """Every property of the case, as the keyword by which `--only` selects it."""
+        keywords = [self.op, self.size_name, self.dtype, self.layout, self.alpha, self.mode]
+        keywords += [self.values, *["in-place"] * self.inplace]
+        return keywords + [f"{self.threads}-thread"] * bool(self.threads)
 
     def has_keywords(self, keywords: Iterable[str]) -> bool:
-        return set(keywords) <= set(self.get_keywords())
+        """A keyword `a|b` matches either. All networks have the keyword `network`."""
+        own_keywords = {*self.get_keywords(), "network" if self.is_network else "layer"}
+        return all(own_keywords.intersection(keyword.split("|")) for keyword in keywords)
 
     def __str__(self) -> str:
         defaults = (Case.layout, Case.alpha, Case.mode, Case.values)
@@ -147,6 +159,9 @@ class Job:
 
     def replace_implementations(self, names: Iterable[str]) -> Self:
         return dataclasses.replace(self, implementations=tuple(names))
+
+    def remove_compiled(self) -> Self:
+        return self.replace_implementations(n for n in self.implementations if not is_compiled(n))
 
 
 def get_standard_shape(exponent: int) -> Shape:

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 COMPILED_PREFIX = "compiled "
-TALU_CUDA_NAMES = (
-    "talu",
-    "module",
-    "fused",
-    "one pass",
-    "recompute",
-    "unfused",
-    "unfolded",
-    "op",
-    "twin",
-)
+_INTERFACES = ("talu", "module", "fused", "one pass")
+TALU_CUDA_NAMES = (*_INTERFACES, "recompute", "unfused", "unfolded", "op", "twin")
+# What tables and plots call each baseline. {} is a network's own activation.
+BASELINE_TITLES = {
+    **dict.fromkeys(("relu", "native relu", "relu module"), "ReLU"),
+    "original": "{}",
+    **{name.lower(): name for name in ("ELU", "SiLU", "one-liner", "compiled one-liner", "PReLU")},
+    "leaky relu": "LeakyReLU",
+    **{name.lower(): name for name in ("compiled ReLU", "compiled SiLU", "unfused", "unfolded")},
+    "compiled original": "compiled {}",
+}
 # The native operator and the reference implementation, between which "compiled talu" selects.
 COMPILE_ROUTES = ("compiled op", "compiled twin")
 

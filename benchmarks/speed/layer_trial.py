@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import talu_cuda
 
 from . import implementations
-from .cases import DTYPES, Case, make_empty_input, make_random_input
+from .cases import DTYPES, PER_SAMPLE_NORMS, Case, make_empty_input, make_random_input
 from .layers import LayerState, build_layer
 from .timing import Sample, Step
 
@@ -21,7 +21,7 @@ _STAGE_PARAMETERS = {
     "conv": ("weight", "bias"),
     "linear": ("weight", "bias"),
     "bias": ("bias",),
-    "norm": ("norm_weight", "norm_bias"),
+    **dict.fromkeys(("norm", *PER_SAMPLE_NORMS), ("norm_weight", "norm_bias")),
 }
 
 
@@ -55,7 +55,9 @@ class LayerTrial:
         assert grad_output is not None
         inputs = tuple(x.detach().double().requires_grad_(x.requires_grad) for x in inputs)
         with torch.backends.cudnn.flags(enabled=False):  # Skips a search for float64 algorithms.
-            if {"conv", "linear", "norm", "frozen", "pool"} & set(self.case.stages):
+            if {"conv", "linear", "norm", "frozen", "pool", *PER_SAMPLE_NORMS} & set(
+                self.case.stages
+            ):
                 grad_output.mul_(self._find_smooth_outputs(inputs))
             input_pool = [Sample(inputs, grad_output.double())]
             return self._make_step("one-liner", input_pool, torch.float64).run_once()
@@ -113,6 +115,8 @@ class LayerTrial:
         }
         if base_name == "one-liner" and "frozen" in case.stages:
             dtypes["alpha"] = opmath_dtype
+        if case.op in PER_SAMPLE_NORMS:  # CUDA's GroupNorm rejects parameters of another dtype.
+            dtypes |= {"norm_weight": dtype, "norm_bias": dtype}
         values = {k: x.to(dtypes.get(k, opmath_dtype), copy=True) for k, x in self._values.items()}
 
         per_channel_shape = (-1, *[1] * (len(case.shape) - 2))

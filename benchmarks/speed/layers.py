@@ -1,5 +1,6 @@
 """Each implementation of a layer op, as a function of its full-size inputs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
@@ -18,6 +19,7 @@ from .implementations import apply_one_liner
 type Layer = Callable[..., Tensor]
 
 MOMENTUM, EPS = 0.1, 1e-5
+GROUP_COUNT = 32
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,16 @@ def build_layer(base_name: str, case: Case, state: LayerState) -> Layer:
         return lambda packed: gated(*packed.chunk(2, dim=1))
 
     alpha, inplace = state.alpha, case.inplace
-    relu_inplace = case.stages[0] != "act"  # The case's input is a leaf.
-    relu: Layer = torch.relu_ if relu_inplace else lambda x: F.relu(x)
+    # The case's input is a leaf. InstanceNorm returns a view, where in place is slower.
+    relu_inplace = case.stages[0] not in ("act", "instance-norm")
+    activations: dict[str, Layer] = {
+        "one-liner": lambda x: apply_one_liner(x, alpha),
+        "relu": torch.relu_ if relu_inplace else lambda x: F.relu(x),
+        "elu": F.elu_ if relu_inplace else lambda x: F.elu(x),
+        "prelu": lambda x: F.prelu(x, alpha),
+        "silu": F.silu,
+        "leaky relu": F.leaky_relu,
+    }
     match base_name:
         case "talu" if case.op == "talu":
             talu = talu_cuda.talu
@@ -64,20 +74,12 @@ def build_layer(base_name: str, case: Case, state: LayerState) -> Layer:
             matmul = _build_matmul(case, state)
             remainder = build_layer("talu", case.replace_stages(case.stages[1:]), state)
             return lambda x: remainder(matmul(x))
-        case "one-liner":
-            return _compose_functions(case, state, lambda x: apply_one_liner(x, alpha))
-        case "relu":
-            return _compose_functions(case, state, relu)
+        case _ if base_name in activations:
+            return _compose_functions(case, state, activations[base_name])
         case "native relu":
-            return _compose_functions(case, state, relu, _run_native_batch_norm)
+            return _compose_functions(case, state, activations["relu"], _run_native_batch_norm)
         case "relu module":
             return _compose_modules(case, state, nn.ReLU(relu_inplace))
-        case "silu":
-            return _compose_functions(case, state, F.silu)
-        case "elu":
-            return lambda x: F.elu(x)
-        case "prelu":
-            return lambda x: F.prelu(x, alpha)
         case "prelu module":
             prelu = nn.PReLU(len(alpha))
             prelu.weight = alpha
@@ -88,6 +90,12 @@ def build_layer(base_name: str, case: Case, state: LayerState) -> Layer:
 def _get_batch_norm_args(case: Case, state: LayerState) -> tuple[Any, ...]:
     tensors = (state.running_mean, state.running_var, state.norm_weight, state.norm_bias)
     return (*tensors, case.mode == "train", MOMENTUM, EPS)
+
+
+def _get_group_norm_args(case: Case, state: LayerState) -> tuple[Any, ...]:
+    channels = case.shape[1]
+    group_count = channels if case.op == "instance-norm" else math.gcd(channels, GROUP_COUNT)
+    return (group_count, state.norm_weight, state.norm_bias, EPS)
 
 
 def _bind_fused_function(ops: ModuleType, case: Case, state: LayerState) -> Layer | None:
@@ -123,11 +131,14 @@ def _compose_functions(
     if case.op == "talu":
         return activation
     weight, bias, norm_args = state.weight, state.bias, _get_batch_norm_args(case, state)
+    group_args = _get_group_norm_args(case, state)
     stages: dict[str, Layer] = {
         "conv": lambda x, _: F.conv2d(x, weight, bias, padding=1),
         "linear": lambda x, _: F.linear(x, weight, bias),
         "bias": lambda x, _: x + bias,
         "norm": lambda x, _: batch_norm(x, *norm_args),
+        "group-norm": lambda x, _: F.group_norm(x, *group_args),
+        "instance-norm": lambda x, _: F.instance_norm(x, None, None, *group_args[1:3], eps=EPS),
         "add": torch.add if case.op == "add" else lambda x, other: x.add_(other),
         "act": lambda x, _: activation(x),
         "mul": torch.mul,
@@ -171,6 +182,8 @@ def _compose_modules(case: Case, state: LayerState, activation: nn.Module) -> nn
     builders: dict[str, Callable[[Case, LayerState], nn.Module]] = {
         "conv": _build_matmul,
         "norm": _build_batch_norm,
+        "group-norm": _build_per_sample_norm,
+        "instance-norm": _build_per_sample_norm,
         "frozen": _build_frozen_batch_norm,
         "act": lambda *_: activation,
         "pool": lambda *_: nn.MaxPool2d(2),
@@ -211,6 +224,14 @@ def _build_batch_norm(case: Case, state: LayerState) -> nn.Module:
     norm.weight, norm.bias = state.norm_weight, state.norm_bias
     norm.running_mean, norm.running_var = state.running_mean, state.running_var
     return norm.train(case.mode == "train")
+
+
+def _build_per_sample_norm(case: Case, state: LayerState) -> nn.Module:
+    norm = nn.GroupNorm(_get_group_norm_args(case, state)[0], case.shape[1], EPS)
+    if case.op == "instance-norm":
+        norm = _get_class_for_rank(nn, "InstanceNorm", case)(case.shape[1], EPS, affine=True)
+    norm.weight, norm.bias = state.norm_weight, state.norm_bias
+    return norm
 
 
 def _build_frozen_batch_norm(case: Case, state: LayerState) -> nn.Module:

@@ -1,6 +1,7 @@
 """Run one job: check each implementation's results, then measure its memory and time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from unittest.mock import patch
 
@@ -10,13 +11,14 @@ from torch import Tensor
 from talu_cuda._ops import dispatch
 
 from . import timing
-from .cases import TIMERS, Case, Job
+from .cases import MODES, TIMERS, Case, Job
 from .implementations import computes_talu, is_compiled
 from .layer_trial import LayerTrial
-from .memory import measure_memory
 from .model_trial import ModelTrial
 from .networks import PAPER_NETWORKS
+from .profiling import measure_memory, print_profile
 from .results import Record
+from .sites import count_sites
 
 # Where convolutions or matrix products dominate, implementations differ by a few percent.
 MIN_MATMUL_SECONDS = {"cpu": 1.5, "cuda": 0.3}
@@ -25,14 +27,9 @@ MAX_WALL_ELEMENTS = 2**22  # A larger layer's kernels take longer than their lau
 type Trial = LayerTrial | ModelTrial
 
 
-@contextmanager
-def use_side_stream(device: torch.device) -> Iterator[None]:
+def use_side_stream(device: torch.device) -> AbstractContextManager[None]:
     """CUDA graphs cannot be captured on the default stream."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            stack.enter_context(torch.cuda.stream(torch.cuda.Stream(device)))
-        yield
+    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
 
 
 @contextmanager
@@ -56,31 +53,37 @@ def open_trial(job: Job, device: torch.device, *, tune_cudnn: bool) -> Iterator[
 
 
 def measure_job(
-    job: Job,
-    device: torch.device,
-    timers: Sequence[str] = TIMERS,
-    suspend_compilation: Callable[[], AbstractContextManager[None]] = nullcontext,
+    job: Job, device: torch.device, timers: Sequence[str] = TIMERS, profile: bool = False
 ) -> Record:
     """An implementation that raises or is wrong gets an error instead of a time."""
-    record, is_timed = Record(job.case), job.case.mode != "memory"
+    record, is_timed = Record(job.case), job.case.mode in MODES
     try:
         with open_trial(job, device, tune_cudnn=is_timed) as trial:
+            if isinstance(trial, ModelTrial) and job.case.mode == "coverage":
+                record.sites = count_sites(trial)
+                return record
             steps = _make_checked_steps(trial, job.implementations, record)
+            record.original_activation = getattr(trial, "activation", "")
             for name, step in steps.items():
                 memory_use = measure_memory(step, device)
                 if is_timed:
                     record.peak_bytes[name] = memory_use.peak_bytes
                 else:
                     record.saved_bytes[name] = memory_use.retained_bytes
+                if profile and is_timed:
+                    print_profile(f"{job.case}: {name}", step, device)
             if is_timed and steps:
-                with suspend_compilation():
-                    _record_times(record, steps, device, timers)
+                _record_times(record, steps, device, timers)
     except Exception as error:  # Usually out of memory, and a smaller case may still fit.
-        record.errors = dict.fromkeys(job.implementations, format_error(error)) | record.errors
+        record.errors = dict.fromkeys(job.implementations, _format_error(error)) | record.errors
     return record
 
 
-def format_error(error: BaseException) -> str:
+def log_progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _format_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:400]
 
 
@@ -111,15 +114,17 @@ def _record_times(
 def _make_checked_steps(
     trial: Trial, names: Sequence[str], record: Record
 ) -> dict[str, timing.Step]:
+    torch.manual_seed(0)  # For a network's functional dropout.
     expected = trial.compute_expected()
     steps = {}
     for name in names:
         try:
             step = trial.make_step(name)
+            torch.manual_seed(0)
             actual = step.run_once()
             error = _compute_max_error(trial, actual, expected) if computes_talu(name) else 0
         except Exception as exception:  # Compilers raise many types.
-            record.errors[name] = format_error(exception)
+            record.errors[name] = _format_error(exception)
             continue
         if error <= trial.tolerance:
             steps[name] = step

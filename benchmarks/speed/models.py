@@ -2,11 +2,12 @@
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
+from importlib.util import find_spec
 
-from ..options import make_integer_parser
+from ..options import make_integer_parser, parse_count
 from .arguments import add_speed_arguments
 from .cases import Case, Job, Priority, Shape
-from .networks import FROZEN_RESNET, PAPER_NETWORKS, is_network_name
+from .networks import FROZEN_RESNET, NON_CLASSIFIERS, PAPER_NETWORKS, build_network, is_network_name
 from .runner import run_benchmark
 
 # The batch size by device type. ResNet-50 is first because it takes the longest to compile.
@@ -19,11 +20,18 @@ TIMED_NETWORKS = {
     "regnetx_008": {"cuda": 128, "cpu": 4},  # From timm, with BatchNormAct2d.
     "densenet121": {"cuda": 64, "cpu": 2},
 }
-MAIN_NETWORKS = ("resnet50", "resnet18", "paper-cnn-after")
 MEMORY_NETWORKS = (
     *("resnet18", "resnet50", FROZEN_RESNET, "vgg16_bn", "densenet121", "mobilenet_v2"),
-    *("shufflenet_v2_x1_0", "squeezenet1_1", "regnetx_008", "repvgg_a0"),
+    *("shufflenet_v2_x1_0", "squeezenet1_1", "regnetx_008", "repvgg_a0", *NON_CLASSIFIERS),
 )
+# Of torchvision, then of timm. Their images are 96x96.
+COVERAGE_NETWORKS = """
+    resnet18 resnet50 resnext50_32x4d vgg16_bn densenet121 googlenet inception_v3 mobilenet_v2
+    mobilenet_v3_large efficientnet_b0 mnasnet1_0 regnet_y_400mf shufflenet_v2_x1_0 fcn_resnet50
+    deeplabv3_mobilenet_v3_large lraspp_mobilenet_v3_large resnet26d seresnet18 resnetv2_50
+    res2net50_26w_4s regnety_004 mobilenetv3_large_100 dla34 ese_vovnet19b_dw cspdarknet53 repvgg_a0
+    ghostnet_100 hrnet_w18_small timm.models:efficientnet_b0 timm.models:densenet121
+"""
 MEMORY_BATCH_SIZE = 2
 DEFAULT_BATCH_SIZES = {"cuda": 64, "cpu": 4}
 # Pairs of dtype and layout. The first is the device's main one.
@@ -31,7 +39,12 @@ FORMATS = {
     "cuda": (("bf16", "channels-last"),),
     "cpu": (("fp32", "channels-last"), ("fp32", "contiguous")),
 }
-COMPILED = ("compiled relu", "compiled talu", "compiled one-liner")
+# The networks that run first and with more baselines, and their compiled implementations.
+MAIN_NETWORKS = {
+    "resnet50": {"cuda": ["compiled relu"], "cpu": []},
+    "resnet18": {"cuda": ["compiled relu", "compiled one-liner"], "cpu": ["compiled one-liner"]},
+    "paper-cnn-after": {device: ["compiled relu", "compiled talu"] for device in ("cuda", "cpu")},
+}
 
 
 def make_jobs(
@@ -42,52 +55,51 @@ def make_jobs(
     image_size: int | None = None,
     compile_all: bool = False,
 ) -> list[Job]:
-    def get_shape(network: str, size: int) -> Shape:
-        side = image_size or (32 if network in PAPER_NETWORKS else 224)
-        return (size, 3, side, side)
+    def get_shape(network: str, size: int, side: int = 224) -> Shape:
+        side = image_size or (32 if network in (*PAPER_NETWORKS, *NON_CLASSIFIERS) else side)
+        shape = (size, 3, *[side] * (3 if network == "unet-3d" else 2))
+        is_own = networks and ":" in network  # Its function may return its inputs too.
+        return tuple(build_network(network, shape)[1][0].shape) if is_own else shape
 
-    jobs, formats = [], FORMATS[device_type]
+    jobs = []
     for network in networks or TIMED_NETWORKS:
         # The activation of a network outside the table may be any other than ReLU.
         baseline = "relu" if network in TIMED_NETWORKS else "original"
         size = batch_size or TIMED_NETWORKS.get(network, DEFAULT_BATCH_SIZES)[device_type]
-        is_main = bool(networks) or network in MAIN_NETWORKS
-        for dtype, layout in formats:
-            names = ["talu", baseline]
-            if (dtype, layout) == formats[0]:
-                names += ["recompute", "unfused", *["one-liner"] * is_main]
-                if compile_all:
-                    names += [f"compiled {baseline}", *COMPILED[1:], "compiled twin"]
-                elif network == "paper-cnn-after":
-                    names += COMPILED
-                elif network in MAIN_NETWORKS and device_type == "cuda":
-                    names += COMPILED[:1]
-            case = Case(network, get_shape(network, size), dtype, layout)
-            jobs.append(Job(case, tuple(names), Priority.HIGH if is_main else Priority.LOW))
-        if is_main:
-            case = Case(network, get_shape(network, 1), *formats[0], mode="no-grad")
-            jobs.append(Job(case, ("talu", "unfused", baseline), Priority.LOW))
+        is_main, shape = bool(networks) or network in MAIN_NETWORKS, get_shape(network, size)
+        formats = FORMATS[device_type]
+        if len(shape) != 4:
+            formats = ((formats[0][0], "contiguous"),)
+        names = ["talu", baseline, "recompute", "unfused", *["one-liner"] * is_main]
+        names += ["elu"] * (network == "resnet18")  # For the README's table.
+        if compile_all:
+            names += [f"compiled {name}" for name in (baseline, "talu", "one-liner", "twin")]
+        elif network in MAIN_NETWORKS:
+            names += MAIN_NETWORKS[network][device_type]
+        for index, (dtype, layout) in enumerate(formats):
+            case = Case(network, shape, dtype, layout)
+            priority = Priority.HIGH if is_main else Priority.NORMAL
+            jobs.append(Job(case, tuple(names[:2] if index else names), priority))
+        case = Case(network, get_shape(network, 1), *formats[0], mode="no-grad")
+        jobs.append(Job(case, ("talu", "unfused", baseline), Priority.LOW))
     for network in networks or MEMORY_NETWORKS:
         case = Case(network, get_shape(network, MEMORY_BATCH_SIZE), mode="memory")
         jobs.append(Job(case, ("talu", "recompute", "unfused", "original"), Priority.LOW))
-    return jobs
+    for network in networks or (*COVERAGE_NETWORKS.split(), *NON_CLASSIFIERS):
+        shape = get_shape(network, MEMORY_BATCH_SIZE, 224 if networks else 96)
+        jobs.append(Job(Case(network, shape, mode="coverage"), ("talu",), Priority.LOW))
+    has_diffusers = networks or find_spec("diffusers")
+    return [job for job in jobs if has_diffusers or not job.case.op.startswith("diffusers-")]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--model",
-        nargs="+",
-        type=_parse_network_name,
-        metavar="NAME",
-        help="image classifiers from torchvision or timm, in place of the default networks",
-    )
-    add("--batch-size", type=make_integer_parser(1), help="(default: by device and network)")
+    model_help = "networks of torchvision or timm, or module:function that returns your own"
+    add("--model", nargs="+", type=_parse_network_name, metavar="NAME", help=model_help)
+    add("--batch-size", type=parse_count, help="(default: by device and network)")
     add("--image-size", type=make_integer_parser(8), help="(default: 224; the paper's CNN 32)")
     add(
-        "--compile-all",
-        action="store_true",
-        help="add every compiled implementation of every network, at a minute or more each",
+        "--compile-all", action="store_true", help="compile every network, at a minute or more each"
     )
     add_speed_arguments(parser)
 
@@ -105,5 +117,7 @@ def run_command(options: Namespace) -> None:
 
 def _parse_network_name(name: str) -> str:
     if not is_network_name(name):
-        raise ArgumentTypeError(f"{name!r} is not an image classifier of torchvision or timm")
+        raise ArgumentTypeError(
+            f"{name!r} is no network of torchvision or timm, nor module:function"
+        )
     return name

@@ -1,7 +1,6 @@
 """Results as a figure: for each op, talu_cuda's speedup over each baseline."""
 
 import math
-import statistics
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,22 +9,27 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from .cases import LAYER_OPS, Case
-from .implementations import uses_talu_cuda
-from .results import Results
+from .comparison import Ratio, compute_mean
+from .results import Record, Results
+from .tables import get_speedups
 
 FASTER_COLOR, SLOWER_COLOR = "#2a9d8f", "#e76f51"
 
 
-def collect_speedups(results: Results) -> dict[str, dict[str, list[float]]]:
-    """The stable cases' speedups, by panel title and baseline."""
-    speedups: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for record in results.records:
-        timer = record.main_timer
-        for name in record.microseconds.get(timer, {}):
-            is_baseline = name in ("unfused", "unfolded") or not uses_talu_cuda(name)
-            is_stable = record.is_stable(timer, name, record.get_subject(timer))
-            if is_baseline and is_stable and (speedup := record.get_speedup(name, timer)):
-                speedups[_get_panel_title(record.case)][name].append(speedup)
+def collect_speedups(results: Results) -> dict[str, dict[str, list[Ratio]]]:
+    """The cases' speedups, by panel title and baseline."""
+    panels: dict[str, list[Record]] = defaultdict(list)
+    for record in filter(get_speedups, results.records):
+        panels[_get_panel_name(record.case)].append(record)
+    speedups: dict[str, dict[str, list[Ratio]]] = {}
+    for name, records in panels.items():
+        cases = sorted((record.case for record in records), key=lambda case: case.element_count)
+        shapes = list(dict.fromkeys("x".join(map(str, case.shape)) for case in cases))
+        shapes = shapes if len(shapes) <= 2 else [f"{shapes[0]} to {shapes[-1]}"]
+        title = f"{name}: {', '.join([*shapes, *sorted({case.dtype for case in cases})])}"
+        baselines = speedups[title] = defaultdict(list)
+        for baseline, ratio in (item for r in records for item in get_speedups(r).items()):
+            baselines[baseline].append(ratio)
     return speedups
 
 
@@ -37,7 +41,7 @@ def save_plot(results: Results, path: Path) -> None:
     panels = figure.subplots(len(speedups), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, baselines) in zip(panels, speedups.items(), strict=True):
         _draw_panel(axes, baselines)
-        axes.set_title(title, loc="left", fontweight="bold", parse_math=False)
+        axes.set_title(title, loc="left", fontsize=9, fontweight="bold", parse_math=False)
     low, high = panels[-1].get_xlim()
     ticks = [2.0**k for k in range(math.ceil(math.log2(low)), math.floor(math.log2(high)) + 1)]
     panels[-1].set_xticks(ticks, [f"{tick:.3g}x" for tick in ticks])
@@ -47,23 +51,24 @@ def save_plot(results: Results, path: Path) -> None:
     )
     figure.suptitle(results.describe_machine(), fontsize=9, wrap=True, parse_math=False)
     figure.savefig(path, dpi=120)
+    print(f"Saved {path}")
 
 
-def _get_panel_title(case: Case) -> str:
+def _get_panel_name(case: Case) -> str:
     if case.is_network:
         return f"{case.op}, {'training' if case.mode == 'train' else 'inference'}"
     if case.op == "talu":  # Small inputs measure the call's overhead instead of the kernel.
-        return f"TaLU, {'up to' if case.element_count <= 2**16 else 'over'} 2^16 elements"
+        return "TaLU, small input" if case.element_count <= 2**16 else "TaLU"
     return LAYER_OPS[case.op].title
 
 
-def _draw_panel(axes: Axes, baselines: dict[str, list[float]]) -> None:
-    for row, speedups in enumerate(baselines.values()):
-        mean = statistics.geometric_mean(speedups)
-        color = FASTER_COLOR if mean >= 1 else SLOWER_COLOR
-        axes.barh(row, mean - 1, left=1, color=color, alpha=0.7)
-        axes.plot(speedups, [row] * len(speedups), ".", color="black", alpha=0.4)
-        axes.text(1.01, row, f"{mean:.2f}x", va="center", transform=axes.get_yaxis_transform())
+def _draw_panel(axes: Axes, baselines: dict[str, list[Ratio]]) -> None:
+    for row, ratios in enumerate(baselines.values()):
+        mean = compute_mean(ratios)
+        color = FASTER_COLOR if mean.value >= 1 else SLOWER_COLOR
+        axes.barh(row, mean.value - 1, left=1, color=color, alpha=0.7)
+        axes.plot([r.value for r in ratios], [row] * len(ratios), ".", color="black", alpha=0.4)
+        axes.text(1.01, row, str(mean), va="center", transform=axes.get_yaxis_transform())
     axes.set_xscale("log")
     labels = [f"speedup over {name}" for name in baselines]
     axes.set_yticks(range(len(baselines)), labels, parse_math=False)

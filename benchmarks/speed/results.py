@@ -10,7 +10,7 @@ from .. import UserError
 from ..files import write_atomic
 from ..machine import format_environment
 from .cases import DTYPES, LAYER_OPS, Case
-from .implementations import TALU_CUDA_NAMES, is_compiled
+from .implementations import TALU_CUDA_NAMES
 
 PASSES = {"forward": slice(0, 1), "backward": slice(1, 2), "both": slice(None)}
 MAX_STABLE_SPREAD = 0.15
@@ -26,6 +26,19 @@ class Record:
     errors: dict[str, str] = field(default_factory=dict)  # Why an implementation has no figure.
     spread: dict[str, dict[str, float]] = field(default_factory=dict)
     saved_bytes: dict[str, int] = field(default_factory=dict)
+    sites: dict[str, int] = field(default_factory=dict)  # The "fused" and the "fusable" count.
+    original_activation: str = ""  # Of a network. Results before 0.3.0 lack it.
+
+    @property
+    def activation(self) -> str:
+        has_relu = self.get_time("relu", self.main_timer)
+        return self.original_activation or ("ReLU" if has_relu else "original")
+
+    @property
+    def subject(self) -> str:
+        """The timed implementation that represents talu_cuda, or "" if there is none."""
+        names = self.microseconds.get(self.main_timer, {})
+        return next((name for name in (*TALU_CUDA_NAMES, "compiled talu") if name in names), "")
 
     @property
     def main_timer(self) -> str:
@@ -45,27 +58,14 @@ class Record:
         sizes = {"peak_bytes": self.peak_bytes, "saved_bytes": self.saved_bytes}
         return sizes[metric].get(name) if metric in sizes else self.get_time(name, metric)
 
-    def is_stable(self, metric: str, *names: str) -> bool:
-        """The named implementations must be stable, and so must most of the case's others.
+    def get_spread(self, metric: str, *names: str) -> float:
+        """The largest spread among the named implementations and the case's median one.
 
         A busy machine can slow one implementation by the same factor in every round.
         """
         spreads = self.spread.get(metric, {})
         typical_spread = statistics.median_high(spreads.values()) if spreads else 0
-        return max(typical_spread, *(spreads.get(name, 0) for name in names)) <= MAX_STABLE_SPREAD
-
-    def get_subject(self, timer: str) -> str:
-        """The timed implementation that represents talu_cuda, or "" if there is none."""
-        names = self.microseconds.get(timer, {})
-        return next((name for name in (*TALU_CUDA_NAMES, "compiled talu") if name in names), "")
-
-    def get_speedup(self, baseline: str, timer: str, pass_name: str = "both") -> float | None:
-        """The subject's speedup. A compiled call is compared only with compiled baselines."""
-        subject = self.get_subject(timer)
-        if baseline == subject or (is_compiled(subject) and not is_compiled(baseline)):
-            return None
-        time, baseline_time = (self.get_time(n, timer, pass_name) for n in (subject, baseline))
-        return baseline_time / time if time and baseline_time else None
+        return max(typical_spread, *(spreads.get(name, 0) for name in names))
 
     def get_bandwidth(self, name: str, timer: str, pass_name: str = "both") -> float | None:
         """GB/s, counting only the memory traffic that a training step cannot avoid."""
@@ -96,6 +96,8 @@ class Record:
             convert_values(fields.get("faults", {}), str),
             {timer: convert_values(by_name, float) for timer, by_name in spreads.items()},
             convert_values(fields.get("saved_bytes", {}), int),
+            {key: int(fields["sites"][key]) for key in ("fused", "fusable") if "sites" in fields},
+            str(fields.get("original_activation", "")),
         )
 
 
@@ -106,6 +108,7 @@ class Results:
     environment: dict[str, str]
     planned: int  # The number of cases. More than there are records if the run ended early.
     records: list[Record] = field(default_factory=list)
+    import_microseconds: float = 0  # Of talu_cuda after torch, or 0 if not measured.
 
     def describe_machine(self) -> str:
         details = dict(self.environment)
@@ -120,10 +123,11 @@ class Results:
             fields = json.loads(path.read_bytes())
             return cls(
                 str(fields["command"]),
-                str(fields["device_type"]),
+                {"cpu": "cpu", "cuda": "cuda"}[fields["device_type"]],
                 {key: str(value) for key, value in fields["environment"].items()},
                 int(fields["planned"]),
                 [Record.from_json(record) for record in fields["records"]],
+                float(fields.get("import_microseconds", 0)),
             )
         except OSError as error:
             raise UserError(f"cannot read {path}: {error.strerror}") from error

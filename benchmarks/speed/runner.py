@@ -2,6 +2,10 @@
 
 import itertools
 import os
+import statistics
+import subprocess
+import sys
+import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,13 +15,17 @@ import talu_cuda
 
 from .. import UserError
 from ..machine import get_environment
-from . import tables
-from .arguments import get_detail_passes, select_jobs
-from .cases import TIMERS, Job
+from . import summary_tables, tables
+from .arguments import make_requested_tables, select_jobs
+from .cases import Job
 from .implementations import uses_talu_cuda
-from .precompile import CompilePool
+from .measure import log_progress, use_side_stream
+from .precompile import compile_jobs
 from .results import Record, Results
-from .schedule import Deadline, log_progress, measure_jobs, wait_for_compilation
+from .schedule import limit_time, measure_jobs
+
+_INPUT_OPTIONS = ("shape", "model", "batch_size", "image_size")
+_TIME_IMPORT = "import timeit, torch; print(timeit.timeit('import talu_cuda', number=1))"
 
 
 def run_benchmark(command: str, jobs: Sequence[Job], options: Namespace, **notes: str) -> None:
@@ -25,30 +33,38 @@ def run_benchmark(command: str, jobs: Sequence[Job], options: Namespace, **notes
     device = options.device
     if options.clock == "device" and (device.type != "cuda" or command == "models"):
         raise UserError("--clock device needs a GPU, and `models` needs the wall timer")
+    if name := next((name for name in _INPUT_OPTIONS if getattr(options, name, None)), None):
+        notes["inputs"] = "custom"
+        if options.targets:
+            raise UserError(f"--targets covers the default cases; omit --{name.replace('_', '-')}")
+    if device.type == "cpu" and os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+        notes["huge_pages"] = "everywhere"
     jobs = select_jobs(jobs, options)
     if options.list:
-        print(*(f"{job.case}: {', '.join(job.implementations)}" for job in jobs), sep="\n")
+        for line in (f"{job.case}: {', '.join(job.implementations)}" for job in jobs):
+            print(textwrap.fill(line, tables.TEXT_WIDTH, subsequent_indent="    "))
         return
     if options.compile_only:
-        with CompilePool(_load_kernels(jobs, options), device, options.workers) as pool:
-            wait_for_compilation(pool, Deadline(options.seconds))
+        jobs = _load_kernels(jobs, options)
+        with limit_time(options.seconds):
+            compile_jobs(jobs, device, options.workers)
         return
 
     with _reserve_result_file(options.output, f"{command}-{device.type}") as path:
         jobs = _load_kernels(jobs, options)
         results = Results(command, device.type, get_environment(device) | notes, len(jobs))
-        if device.type == "cpu" and os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
-            results.environment["huge_pages"] = "everywhere"
-        _measure_and_save(jobs, options, results, path)
+        with limit_time(options.seconds), use_side_stream(device):
+            if (command, device.type) == ("all", "cpu"):
+                results.import_microseconds = _measure_import_time()
+            _measure_and_save(jobs, options, results, path)
 
-    tables.print_heading(results)
-    tables.print_tables(_make_report_tables(results, options))
+    tables.print_report(results, _make_report_tables(results, options))
+    if results.records:
+        print(f"Saved {path}")
     if not options.no_plot:
         from .plot import save_plot  # matplotlib is slow to import.
 
         save_plot(results, path.with_suffix(".png"))
-    if results.records:
-        print(f"Saved {path}")
     if any(uses_talu_cuda(name) for record in results.records for name in record.errors):
         raise SystemExit("talu_cuda failed in some cases: see 'Not measured' above")
 
@@ -56,46 +72,38 @@ def run_benchmark(command: str, jobs: Sequence[Job], options: Namespace, **notes
 def _load_kernels(jobs: Sequence[Job], options: Namespace) -> list[Job]:
     """Returns the jobs without the implementations that need kernels which did not load."""
     log_progress("Loading the kernels; the first use builds them")
-    if talu_cuda.backend(options.device) == "native":
-        return list(jobs)
-    return [
-        job.replace_implementations(name for name in job.implementations if name != "compiled op")
-        for job in jobs
-    ]
+    missing = "" if talu_cuda.backend(options.device) == "native" else "compiled op"
+    return [j.replace_implementations(n for n in j.implementations if n != missing) for j in jobs]
 
 
-def _measure_and_save(
-    jobs: Sequence[Job], options: Namespace, results: Results, path: Path
-) -> None:
-    timers = [options.clock] if options.clock else TIMERS
-    deadline = Deadline(options.seconds)
-    # A single worker only adds its start-up time, unless eager cases must not wait for it.
-    worker_count = options.workers if options.workers > 1 or options.seconds else 0
+def _measure_import_time() -> float:
+    """The median of three new processes, in microseconds."""
+    outputs = (subprocess.check_output([sys.executable, "-c", _TIME_IMPORT]) for _ in range(3))
+    return round(1e6 * statistics.median(map(float, outputs)))
+
+
+def _measure_and_save(jobs: list[Job], options: Namespace, results: Results, path: Path) -> None:
     records: dict[int, Record] = {}
-    with CompilePool(jobs, options.device, worker_count) as pool:
-        for index, record in measure_jobs(jobs, pool, options.device, timers, deadline):
-            # A repetition that failed as a whole must not discard the eager figures.
-            if index in records and not record.microseconds:
-                records[index].errors |= record.errors
-            else:
-                records[index] = record
-            results.records = [records[key] for key in sorted(records)]
-            results.save(path)
+    for index, record in measure_jobs(jobs, options):
+        # A repetition that failed as a whole must not discard the eager figures.
+        if index in records and not record.microseconds:
+            records[index].errors |= record.errors
+        else:
+            records[index] = record
+        results.records = [records[key] for key in sorted(records)]
+        results.save(path)
 
 
 def _make_report_tables(results: Results, options: Namespace) -> Iterator[tables.TableData]:
-    passes = get_detail_passes(options)
-    if passes:
-        yield from tables.make_detail_tables(results, passes)
-    elif results.command == "overview" and not options.brief:
-        yield tables.make_case_table(results.records)
-        yield tables.make_error_table(results.records)
-        return
-    elif results.command == "sweep" and not options.brief:
-        yield from tables.make_sweep_tables(results)
-    elif not options.brief:
-        yield tables.make_case_table(r for r in results.records if not r.case.is_network)
-    yield from tables.make_summary_tables(results)
+    if results.command == "sweep" and not options.brief:
+        yield tables.make_sweep_table(results.records)
+    if results.command == "sweep" or options.brief:
+        yield from summary_tables.make_summary_tables(results)
+    else:
+        yield from tables.make_case_tables(results.records)
+        yield summary_tables.make_memory_table(results.records)
+        yield summary_tables.make_coverage_table(results.records)
+    yield from make_requested_tables(results, options)
 
 
 @contextmanager

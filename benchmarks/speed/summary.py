@@ -1,32 +1,29 @@
 """Markdown tables and plots from the JSON that the speed commands save."""
 
 import dataclasses
-import itertools
 from argparse import ArgumentParser, Namespace
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from .. import UserError
-from . import tables
-from .arguments import add_detail_arguments, get_detail_passes
+from .arguments import add_report_arguments, make_requested_tables
 from .results import Results
+from .summary_tables import make_summary_tables
+from .tables import print_report
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="JSON")
-    add_detail_arguments(parser)
+    add_report_arguments(parser)
     parser.add_argument("--plot", action="store_true", help="draw each file's plot beside it")
 
 
 def run_command(options: Namespace) -> None:
     loaded = {path: Results.load(path) for path in options.files}
-    passes = get_detail_passes(options)
     for results in merge_results(loaded.values()):
-        tables.print_heading(results, markdown=True)
-        details = tables.make_detail_tables(results, passes) if passes else ()
-        summary = tables.make_summary_tables(results)
-        tables.print_tables(itertools.chain(summary, details), markdown=True)
+        tables = [*make_summary_tables(results), *make_requested_tables(results, options)]
+        print_report(results, tables, markdown=True)
     if options.plot:
         from .plot import save_plot  # matplotlib is slow to import.
 
@@ -53,6 +50,7 @@ def merge_results(runs: Iterable[Results]) -> list[Results]:
                 environment=group[0].environment | ({"seed": " ".join(seeds)} if seeds else {}),
                 planned=sum(run.planned for run in group),
                 records=[record for run in group for record in run.records],
+                import_microseconds=max(run.import_microseconds for run in group),
             )
         )
     return merged

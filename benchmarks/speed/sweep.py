@@ -4,24 +4,20 @@ import math
 import random
 from argparse import ArgumentParser, Namespace
 
-from ..options import make_integer_parser
+from ..options import parse_count
 from .arguments import add_speed_arguments
-from .cases import DTYPES, LAYER_OPS, LAYOUTS, MIN_BATCH_NORM_COUNT, MODES, VALUES, Case, Job, Shape
+from .cases import DTYPES, LAYER_OPS, LAYOUTS, MIN_NORM_COUNT, MODES, VALUES, Case, Job, Shape
+from .comparison import GROWTH_FACTOR
 from .implementations import get_base_name, is_compiled
 from .runner import run_benchmark
-from .targets import scale_batch_size
 
 # The interfaces of each op besides "talu" and "compiled talu". Where an op has no function of its
 # own, "talu" is already the fused module.
 EXTRA_INTERFACES = {
     "talu": ("module", "one pass"),
-    "add": ("fused",),
-    "norm": ("module", "fused"),
-    "norm-add": ("module", "fused"),
-    "talu-norm": ("fused",),
-    "gated": ("fused",),
-    "gated-packed": ("fused",),
-    "conv": ("fused",),
+    **dict.fromkeys(("norm", "norm-add"), ("module", "fused")),
+    **dict.fromkeys(("add", "talu-norm", "gated", "gated-packed", "conv"), ("fused",)),
+    **dict.fromkeys(("group-norm", "instance-norm"), ("fused",)),
 }
 OPS = tuple(op for op in LAYER_OPS if op != "linear")  # `fuse` has no pattern of its own for it.
 MAX_CHANNELS = 70_000
@@ -42,7 +38,7 @@ def make_random_jobs(device_type: str, seed: int, count: int, max_elements: int)
 
 def make_growth_jobs(device_type: str) -> list[Job]:
     cases = [Case(op, GROWTH_SHAPES[device_type]) for op in GROWTH_OPS]
-    return [Job(sized, ("talu",)) for case in cases for sized in (case, scale_batch_size(case))]
+    return [Job(c.scale_batch_size(n), ("talu", "relu")) for c in cases for n in (1, GROWTH_FACTOR)]
 
 
 def _draw_job(rng: random.Random, op: str, device_type: str, max_elements: int) -> Job:
@@ -73,15 +69,18 @@ def _draw_shape(rng: random.Random, stages: tuple[str, ...], max_elements: int) 
     max_channels = MAX_CHANNELS
     if "conv" in stages:
         max_channels, max_elements = MAX_CONV_CHANNELS, min(max_elements, MAX_CONV_ELEMENTS)
+    rank = 2 if {"conv", "pool", "frozen"} & set(stages) else rng.choice((0, 1, 2, 2, 3))
     min_side = 2 if "pool" in stages else 1
-    min_per_channel = MIN_BATCH_NORM_COUNT if "norm" in stages else min_side**2
-    is_2d = {"conv", "pool", "frozen"} & set(stages)
+    if stages[0].endswith("-norm"):  # Each sample has its own statistics.
+        rank = rank or 2
+        min_side = math.ceil(MIN_NORM_COUNT ** (1 / rank))
+    min_per_channel = max(MIN_NORM_COUNT if "norm" in stages else 1, min_side**rank)
 
     element_count = max(draw_log_uniform(max_elements), min_per_channel)
     channels = draw_log_uniform(min(max_channels, element_count // min_per_channel))
     remaining_count = element_count // channels
     spatial = []
-    for remaining_rank in range(2 if is_2d else rng.choice((0, 1, 2, 2, 3)), 0, -1):
+    for remaining_rank in range(rank, 0, -1):
         limit = int(remaining_count ** (1 / remaining_rank))
         spatial.append(max(draw_log_uniform(limit), min_side))
         remaining_count //= spatial[-1]
@@ -90,8 +89,8 @@ def _draw_shape(rng: random.Random, stages: tuple[str, ...], max_elements: int) 
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add, parse_count = parser.add_argument, make_integer_parser(1)
-    add("--seed", type=int, default=0, help="(default: %(default)s)")
+    add = parser.add_argument
+    add("--seed", type=int, default=0)
     add("--cases", type=parse_count, help="(default: three per op on a GPU, else one)")
     add("--max-elements", type=parse_count, help="(default: 2**27 on a GPU, else 2**23)")
     add("--no-growth", action="store_true", help="omit the cases at ten times the batch size")

@@ -15,6 +15,7 @@ from benchmarks.learning.settings import Settings
 from benchmarks.speed import combined, measure, precompile
 from benchmarks.speed.cases import Case, Job
 from benchmarks.speed.results import Results
+from benchmarks.speed.timing import Step
 
 from .learning_support import write_mnist
 from .mock_cuda import CUDA, MILLISECONDS_PER_REPLAY
@@ -68,12 +69,13 @@ def test_a_case_that_keeps_the_gpu_busy_gets_one_timer(case, requested, expected
 
 
 def test_a_compile_worker_runs_its_task_on_the_gpu(mock_cuda, monkeypatch):
-    monkeypatch.setattr(precompile.os, "setpriority", lambda *_: None)
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    settings = (CUDA, 1, torch.get_num_threads())
-    case = Case("norm", (4, 6, 4, 4), "bf16")
-    assert precompile._compile_task(Job(case, ("relu",)), *settings) is None
-    assert "no implementation 'gelu'" in precompile._compile_task(Job(case, ("gelu",)), *settings)
+    dtypes = []
+    monkeypatch.setattr(Step, "run_once", lambda s: dtypes.append(s.input_pool[0].inputs[0].dtype))
+    task = Job(Case("norm", (4, 6, 4, 4), "bf16"), ("relu",))
+    precompile._compile_task(task, CUDA, 1, torch.get_num_threads())
+    assert dtypes == [torch.bfloat16]
+    assert mock_cuda.torch_module.cuda.empty_cache.call_count == 1
 
 
 @pytest.mark.parametrize("position", ["before", "after"])

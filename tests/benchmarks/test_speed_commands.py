@@ -9,15 +9,16 @@ import pytest
 
 import talu_cuda
 from benchmarks.__main__ import COMMANDS, main
-from benchmarks.speed import networks, results, schedule, targets
+from benchmarks.speed import comparison, networks, schedule
 from benchmarks.speed.results import Record, Results
 
+USER_MODULE = "tests.benchmarks.user_networks"
 SMALLEST = ["--device", "cpu", "--only", "2^4"]
 
 
 @pytest.fixture(autouse=True)
 def _run_in_temporary_directory(monkeypatch, tmp_path, short_timings):
-    monkeypatch.setattr(results, "MAX_STABLE_SPREAD", float("inf"))
+    monkeypatch.setattr(comparison, "MAX_STABLE_SPREAD", float("inf"))
     monkeypatch.chdir(tmp_path)
 
 
@@ -35,20 +36,43 @@ def test_the_default_command_prints_one_table_and_saves_its_results(tmp_path, lo
     assert main(SMALLEST) == 0
     output, progress = capsys.readouterr()
     assert "[1/1" in progress
-    assert sum(line.startswith("---") for line in output.splitlines()) == 1
+    assert sum(line.startswith("───") for line in output.splitlines()) == 1
     assert "talu_cuda is faster" in output
     saved = load_saved("overview-cpu.json")
     assert saved.environment["backend"] == talu_cuda.backend("cpu")
     assert {"device", "torch", "python", "threads"} <= set(saved.environment)
     assert {"talu", "relu", "elu"} <= set(saved.records[0].microseconds["wall"])
     assert (tmp_path / "benchmark-results" / "overview-cpu.png").is_file()
+    assert "Saved benchmark-results/overview-cpu.png" in output
 
 
 def test_details_are_printed_on_request(capsys):
     assert main(["activation", *SMALLEST, "fp32", "shared", "--details", "--no-plot"]) == 0
     output = " ".join(capsys.readouterr().out.split())
-    for expected in ("GB/s", "spread", "peak memory", "geomean", "copy moves the same bytes"):
+    for expected in ("GB/s", "Spread", "Peak memory", "copy moves the same bytes"):
         assert expected in output
+
+
+@pytest.mark.parametrize("option", ["--no-compile", "--brief", "--targets"])
+def test_only_the_targets_option_prints_verdicts(capsys, option):
+    assert main(["activation", *SMALLEST, "fp32", "shared", "--no-plot", option]) == 0
+    assert ("Verdict" in capsys.readouterr().out) == (option == "--targets")
+
+
+def test_a_users_shape_gets_no_verdict_from_its_saved_results(capsys):
+    arguments = "blocks --device cpu --shape 4x3x4x4 --only norm fp32 --no-compile --no-plot"
+    assert main(arguments.split()) == 0
+    assert main(["summary", "--targets", "benchmark-results/blocks-cpu.json"]) == 0
+    output = capsys.readouterr().out
+    assert "| BatchNorm → TaLU" in output
+    assert "Verdict" not in output
+
+
+def test_the_profile_lists_each_implementations_kernels(capsys):
+    assert main([*SMALLEST, "--contenders", "elu", "--profile", "--no-plot"]) == 0
+    output = capsys.readouterr().out
+    assert "talu 2^4 fp32: elu" in output
+    assert "1x aten::elu_backward" in output
 
 
 def test_a_second_run_keeps_the_first_ones_results(load_saved):
@@ -99,7 +123,7 @@ def test_a_wrong_result_fails_the_run(monkeypatch, load_saved):
 def test_options_select_cases_and_implementations(capsys):
     arguments = "blocks --only norm 7x64x16x16 bf16 contiguous --only linear 7x128 --batch-size 7"
     assert list_cases(capsys, arguments) == [
-        "norm 7x64x16x16 bf16: talu, relu, one-liner",
+        "norm 7x64x16x16 bf16: talu, relu, one-liner, elu",
         "linear 7x128 fp32: talu, unfolded, relu",
     ]
 
@@ -120,19 +144,32 @@ def test_a_user_selects_the_shape_and_dtype(capsys):
     }
 
 
-@pytest.mark.parametrize("name", ["squeezenet1_1", "test_efficientnet"])
-def test_a_user_selects_a_torchvision_or_timm_network(load_saved, name):
+@pytest.mark.parametrize(
+    ("name", "activation", "timed_shapes"),
+    [
+        ("squeezenet1_1", "ReLU", [(2, 3, 32, 32)] * 2 + [(1, 3, 32, 32)]),
+        ("test_efficientnet", "SiLU", [(2, 3, 32, 32)] * 2 + [(1, 3, 32, 32)]),
+        (f"{USER_MODULE}:build_image_network", "SiLU", [(2, 3, 32, 32)] * 2 + [(1, 3, 32, 32)]),
+        (f"{USER_MODULE}:build_token_network", "GELU", [(3, 7)] * 2),
+    ],
+)
+def test_a_user_selects_a_network(load_saved, capsys, name, activation, timed_shapes):
     arguments = f"--model {name} --image-size 32 --batch-size 2 --contenders talu original"
     assert main(["models", "--device", "cpu", "--no-plot", *arguments.split()]) == 0
-    *timed_records, memory_record = load_saved("models-cpu.json").records
-    assert [list(r.microseconds["wall"]) for r in timed_records] == [["talu", "original"]] * 3
+    *timed_records, memory_record, coverage_record = load_saved("models-cpu.json").records
+    assert [record.case.shape for record in timed_records] == timed_shapes
+    assert {tuple(r.microseconds["wall"]) for r in timed_records} == {("talu", "original")}
     assert list(memory_record.saved_bytes) == ["talu", "original"]
+    assert list(coverage_record.sites) == ["fused", "fusable"]
+    lines = capsys.readouterr().out.splitlines()
+    assert ["Case", "talu_cuda", activation] in [line.split() for line in lines]
+    assert max(map(len, lines)) <= 100
 
 
 def test_the_default_networks_exist(capsys):
     names = {line.split()[0] for line in list_cases(capsys, "models")}
     assert all(map(networks.is_network_name, names))
-    assert len(list_cases(capsys, "models --only memory")) == 10
+    assert len(list_cases(capsys, "models --only memory")) == 13
 
 
 def test_a_sweep_without_compilation_evaluates_every_case(load_saved, capsys):
@@ -141,7 +178,7 @@ def test_a_sweep_without_compilation_evaluates_every_case(load_saved, capsys):
     assert "worst first" in capsys.readouterr().out
     saved = load_saved("sweep-cpu.json")
     assert saved.environment["seed"] == "2"
-    assert [len(result.ratios) for result in targets.evaluate_targets(saved)] == [12]
+    assert len(comparison.SWEEP_RANDOM.compute_ratios(saved.records)) == 12
 
 
 @pytest.mark.parametrize(
@@ -166,6 +203,10 @@ def test_a_sweep_without_compilation_evaluates_every_case(load_saved, capsys):
         ("models", "--model resnet0"),
         ("models", "--model fasterrcnn_resnet50_fpn"),
         ("models", "--image-size 0"),
+        ("models", "--model missing_module:build"),
+        ("models", f"--model {USER_MODULE}:missing_function"),
+        ("models", f"--model {USER_MODULE}:build_nothing"),
+        ("blocks", "--shape 4x4 --targets"),
     ],
 )
 def test_a_bad_option_gets_one_line_that_names_it(command, arguments, tmp_path, capsys):

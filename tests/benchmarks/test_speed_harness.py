@@ -24,10 +24,11 @@ from benchmarks.speed.cases import (
 )
 from benchmarks.speed.implementations import is_compiled
 from benchmarks.speed.layer_trial import LayerTrial
-from benchmarks.speed.memory import measure_memory
+from benchmarks.speed.profiling import measure_memory
 from talu_cuda._ops import dispatch
 
 SHAPE = (4, 6, 5, 3)
+INPUTS = [torch.ones(4, 8)]
 EXTRA_IMPLEMENTATIONS = {
     "talu": ("twin", "module", "one pass", "elu", "prelu", "prelu module", "copy"),
     "bias": ("twin",),
@@ -35,6 +36,8 @@ EXTRA_IMPLEMENTATIONS = {
     "norm": ("twin", "module", "fused", "unfused", "native relu", "relu module"),
     "norm-add": ("twin", "module", "fused", "unfused", "native relu", "relu module"),
     "talu-norm": ("twin", "fused", "native relu"),
+    "group-norm": ("fused", "unfused", "silu", "elu"),
+    "instance-norm": ("fused", "unfused", "leaky relu"),
     "gated": ("twin", "fused", "silu"),
     "gated-packed": ("fused", "silu"),
 }
@@ -155,7 +158,7 @@ def test_every_compiled_implementation_is_one_graph(measure_case, native, monkey
 )
 def test_network_implementations_compute_the_same_logits(measure_case, device, network, mode):
     dtype = "bf16" if device.type == "cuda" else "fp32"
-    names = ["talu", "recompute", "unfused", "relu", "twin"]
+    names = ["talu", "recompute", "unfused", "relu", "elu", "twin"]
     record = measure_case(Case(network, (4, 3, 8, 8), dtype, "channels-last", mode=mode), *names)
     assert record.errors == {}
     assert list(record.microseconds["wall"]) == names
@@ -169,16 +172,38 @@ def test_a_network_that_kept_its_relus_is_rejected(measure_case, monkeypatch):
 
 def test_activation_memory_is_what_backward_needs(measure_case, monkeypatch):
     layers = (nn.Linear(8, 100), nn.ReLU(), nn.Dropout(), nn.Linear(100, 10))
-    monkeypatch.setattr(model_trial, "build_network", lambda *_: nn.Sequential(*layers))
+    monkeypatch.setattr(model_trial, "build_network", lambda *_: (nn.Sequential(*layers), INPUTS))
     record = measure_case(Case("mlp", (4, 8), mode="memory"), "original")
     # ReLU and the last layer save the same tensor. The logits are alive too.
     assert (record.saved_bytes, record.microseconds) == ({"original": 4 * 4 * (100 + 10)}, {})
 
 
-@pytest.mark.filterwarnings("ignore:convert")
 def test_a_network_without_activations_is_reported(measure_case, monkeypatch):
-    monkeypatch.setattr(model_trial, "build_network", lambda *_: nn.Linear(8, 10))
+    monkeypatch.setattr(model_trial, "build_network", lambda *_: (nn.Linear(8, 10), INPUTS))
     assert "no activation" in measure_case(Case("linear model", (4, 8)), "talu").errors["talu"]
+
+
+def test_sites_are_counted_from_what_ran(measure_case, native):
+    case = Case("tests.benchmarks.user_networks:SiteNetwork", (2, 3, 4, 4), mode="coverage")
+    assert measure_case(case, "talu").sites == {"fused": 2, "fusable": 3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("network", "shape", "activation", "site_count"),
+    [
+        # Two sites per residual block, and one before each output convolution.
+        ("diffusers-unet", (1, 3, 8, 8), "SiLU", 2 * (8 + 2 + 12) + 1),
+        ("diffusers-vae", (1, 3, 16, 16), "SiLU", 2 * (8 + 2 + 2 + 12) + 2),
+        ("unet-3d", (1, 3, 8, 8, 8), "LeakyReLU", 7),
+    ],
+)
+def test_networks_with_per_sample_norms(measure_case, network, shape, activation, site_count):
+    assert (
+        measure_case(Case(network, shape, mode="coverage"), "talu").sites["fusable"] == site_count
+    )
+    record = measure_case(Case(network, shape, mode="memory"), "talu", "recompute")
+    assert (record.errors, record.activation) == ({}, activation)
 
 
 def make_iteration(times, name="", calls=None):

@@ -1,15 +1,28 @@
 """Targets, tables and JSON, from synthetic measurements whose correct summary is known."""
 
+from pathlib import Path
+
 import pytest
 from markdown_it import MarkdownIt
 
 from benchmarks.__main__ import main
-from benchmarks.speed import combined, overview, plot, tables, targets
-from benchmarks.speed.cases import Case, get_standard_shape
+from benchmarks.speed import (
+    combined,
+    measure,
+    overview,
+    plot,
+    summary_tables,
+    sweep,
+    tables,
+    targets,
+)
+from benchmarks.speed.cases import TIMERS, Case, get_standard_shape
 from benchmarks.speed.results import Record, Results
 
 from .learning_support import RESULTS_0_1_0
 
+ROOT = Path(__file__).parents[2]
+RESULTS_0_2_0 = RESULTS_0_1_0.with_name("results_0_2_0")
 WIDE, NARROW = Case("norm", (8, 64, 4, 4), "bf16"), Case("norm", (8, 4, 4, 4), "bf16")
 DEVICE_NAME = "Test [b]GPU[/b] $x$ <i>"
 ERROR = "<class 'a|b'> in __init__: *out* of `memory`"
@@ -25,7 +38,25 @@ def make_record(speedup, spread=0.0):
 
 
 def get_summary_rows(results):
-    return [table.rows for table in tables.make_summary_tables(results)]
+    """Each table's rows, by its first header cell."""
+    summary = summary_tables.make_summary_tables(results)
+    return {table.header[0]: [tuple(row) for row in table.rows] for table in summary}
+
+
+def make_uniform_results(command, device_type, jobs):
+    """Every implementation of every job at the same cost."""
+    records = []
+    for job in jobs:
+        sizes = dict.fromkeys(job.implementations, 1)
+        times = {name: [1.0] for name in job.implementations}
+        if job.case.mode == "memory":
+            records.append(Record(job.case, saved_bytes=sizes))
+        elif job.case.mode == "coverage":
+            records.append(Record(job.case, sites={"fused": 1, "fusable": 1}))
+        else:
+            timers = measure.select_timers(job.case, device_type, TIMERS)
+            records.append(Record(job.case, dict.fromkeys(timers, times), sizes))
+    return Results(command, device_type, {}, len(records), records, 1000)
 
 
 @pytest.fixture
@@ -41,67 +72,107 @@ def results():
     )
 
 
-def test_the_summary_shows_the_mean_the_worst_case_and_the_errors(results):
-    speedups, *_, errors = get_summary_rows(results)
-    assert speedups == [
-        (
-            *("BatchNorm → TaLU", "relu", "device time"),
-            *("3.00x", "2x, 1x each", "MISSED", "2", "0.50x", "norm 8x4x4x4 bf16"),
-        )
+def test_the_summary_shows_the_mean_and_the_worst_case(results):
+    assert get_summary_rows(results)["Fused op"] == [
+        ("BatchNorm → TaLU", "ReLU", "3.00x", "-", "0.50x")
     ]
-    assert errors == [("norm 8x4x4x4 bf16", "one-liner", ERROR)]
+    assert targets.make_target_table(results).rows == [
+        ("norm", "relu", "3.00x", "2.00x", "met"),
+        ("norm, worst", "relu", "0.50x", "1.00x", "missed"),
+    ]
 
 
 @pytest.mark.parametrize(
     ("records", "expected"),
     [
-        ([make_record(3)] * 4, ("3.00x", "met", "4")),
-        ([make_record(1.5)] * 3 + [make_record(45, 0.5)], ("1.50x", "MISSED", "3 + 1 unstable")),
-        ([make_record(3)] * 3 + [make_record(0.1, 0.5)], ("3.00x", "no verdict", "3 + 1 unstable")),
-        ([make_record(1.5), make_record(45, 0.5)], ("", "no verdict", "1 + 1 unstable")),
-        ([make_record(45, 0.5)], ("", "no verdict", "0 + 1 unstable")),
+        ([make_record(3)] * 4, ("3.00x", "met")),
+        ([make_record(1.5)] * 3 + [make_record(45, 0.5)], ("1.50x", "missed")),
+        ([make_record(2), make_record(8, 0.5)], ("4.00x ±50%", "unstable")),
+        ([make_record(45, 0.5)], ("45.00x ±50%", "unstable")),
     ],
 )
-def test_an_unstable_case_decides_no_verdict(records, expected):
-    [row] = get_summary_rows(make_gpu_results(*records))[0]
-    assert (row[3], row[5], row[6]) == expected
+def test_an_unstable_mean_is_printed_with_its_spread_and_gets_no_verdict(records, expected):
+    results = make_gpu_results(*records)
+    assert targets.make_target_table(results).rows[0][2::2] == expected
+    assert get_summary_rows(results)["Speedup over"][0][1] == expected[0]
 
 
-@pytest.mark.parametrize(("elu_spread", "expected"), [(0.1, True), (0.5, False)])
+@pytest.mark.parametrize(("elu_spread", "expected"), [(0.1, 0.1), (0.5, 0.5)])
 def test_a_case_with_mostly_unstable_implementations_is_unstable(elu_spread, expected):
     spreads = {"talu": 0.1, "relu": 0.1, "elu": elu_spread, "copy": 0.5}
-    assert Record(WIDE, spread={"wall": spreads}).is_stable("wall", "talu", "relu") == expected
+    assert Record(WIDE, spread={"wall": spreads}).get_spread("wall", "talu", "relu") == expected
 
 
-def test_an_unstable_figure_is_marked_explained_and_not_plotted(capsys):
-    records = [make_record(2), make_record(45, 0.5)]
-    tables.print_tables([tables.make_case_table(records)])
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert [line[-1] for line in lines if line[:1] == ["norm"]] == ["2.00x", "45.00x?"]
-    assert ["?", "marks"] in [line[:2] for line in lines]
-    assert plot.collect_speedups(make_gpu_results(*records)) == {"BatchNorm → TaLU": {"relu": [2]}}
-
-
-def test_activation_memory_is_talu_cudas_over_the_originals():
-    sizes = {"original": 2**21, "unfused": 2**22, "talu": 2**21, "recompute": 2**20}
-    record = Record(Case("resnet18", (2, 3, 8, 8), mode="memory"), saved_bytes=sizes)
-    _, memory_targets, _, per_network, _ = get_summary_rows(make_gpu_results(record))
-    assert [row[3:6] for row in memory_targets] == [
-        ("1.00x", "0.95x", "MISSED"),
-        ("0.50x", "1x each", "met"),
-        ("0.50x", "0.6x", "met"),
+def test_an_unstable_case_is_printed_with_its_spread_and_a_legend(capsys):
+    results = make_gpu_results(make_record(2), make_record(45, 0.5))
+    tables.print_report(results, tables.make_case_tables(results.records))
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert [line for line in lines if line.startswith("norm")] == [
+        "norm 8x64x4x4 bf16 1 µs 2.00x",
+        "norm 8x64x4x4 bf16 1 µs ±50% 45.00x ±50%",
     ]
-    assert per_network == [("resnet18", "1 MiB", "2.00x", "1.00x", "0.50x")]
+    assert any(line.startswith("± gives") for line in lines)
 
 
-def test_details_give_time_bandwidth_and_speedups_for_each_pass(results):
-    times, _ = tables.make_detail_tables(results, ["forward", "backward", "both"])
-    assert times.header[-2:] == ("speedup over relu", "speedup over native relu")
-    assert [(*row[1:3], row[4], *row[-2:]) for row in times.rows[:3]] == [
-        ("forward", "1 µs", "32.8", "20.00x", "12.00x"),  # Two tensors of 16,384 bytes,
-        ("backward", "3 µs", "16.4", "20.00x", "20.00x"),  # three,
-        ("both", "4 µs", "20.5", "20.00x", "18.00x"),  # and five.
+def test_a_plots_panel_names_its_shapes_and_dtype(results):
+    [(title, speedups)] = plot.collect_speedups(results).items()
+    assert title == "BatchNorm → TaLU: 8x4x4x4, 8x64x4x4, bf16"
+    assert {name: [r.value for r in ratios] for name, ratios in speedups.items()} == {
+        "ReLU": [18, 0.5]
+    }
+
+
+def test_memory_is_worded_as_more_or_less_than_the_originals():
+    sizes = {"original": 2000, "unfused": 2080, "talu": 2001, "recompute": 1000}
+    case = Case("diffusers-vae", (2, 3, 8, 8), mode="memory")
+    results = make_gpu_results(Record(case, saved_bytes=sizes, original_activation="SiLU"))
+    assert get_summary_rows(results)["Original, per sample"] == [
+        ("diffusers-vae (SiLU, 0.977 KiB)", "4% more", "the same", "50% less")
     ]
+    assert [row[2:] for row in targets.make_target_table(results).rows[2:]] == [
+        ("the same", "20% less", "missed"),
+        ("50% less", "45% less", "met"),
+    ]
+
+
+def test_coverage_gives_the_total_and_each_network_with_an_unfused_site():
+    counts = {"resnet18": (17, 17), "hrnet": (1, 3)}
+    records = [
+        Record(Case(name, (2, 3)), sites={"fused": fused, "fusable": fusable})
+        for name, (fused, fusable) in counts.items()
+    ]
+    results = make_gpu_results(*records)
+    assert get_summary_rows(results)["Sites in"] == [
+        ("All 2 networks", "18", "20"),
+        ("hrnet", "1", "3"),
+    ]
+    assert [row[2:] for row in targets.make_target_table(results).rows] == [
+        ("90.0%", "95%", "missed")
+    ]
+
+
+def test_details_give_time_speedup_and_bandwidth_for_each_pass(results):
+    table, _ = tables.make_detail_tables(results.records, ["forward", "backward", "both"])
+    assert [(*row[1:3], row[5]) for row in table.rows if row[0] == "talu"] == [
+        ("forward", "1 µs", "32.8"),  # Two tensors of 16,384 bytes,
+        ("backward", "3 µs", "16.4"),  # three,
+        ("both", "4 µs", "20.5"),  # and five.
+    ]
+    speedups = [row[4] for row in table.rows if row[0] == "native relu"]
+    assert speedups == ["12.00x", "20.00x", "18.00x"]
+
+
+def test_terminal_rows_fit_100_columns_and_lose_no_text(capsys):
+    jobs = [*combined.make_jobs("cuda")[::7], *sweep.make_random_jobs("cuda", 0, 20, 2**27)]
+    results = make_uniform_results("all", "cuda", jobs)
+    results.records[0].errors["talu"] = "§" * 400
+    records = results.records
+    report = [*tables.make_case_tables(records), *summary_tables.make_summary_tables(results)]
+    report += [tables.make_sweep_table(records), tables.make_error_table(records)]
+    tables.print_report(results, [*report, targets.make_target_table(results)])
+    output = capsys.readouterr().out
+    assert max(map(len, output.splitlines())) <= 100
+    assert output.count("§") == 400
 
 
 def test_units_scale_with_the_value():
@@ -113,44 +184,43 @@ def test_units_scale_with_the_value():
 
 def test_the_sweep_compares_a_compiled_call_only_with_compiled_baselines():
     baselines = {"one-liner": [2], "compiled one-liner": [8]}
-    unscaled = Case("add", (2, 3))
-    results = make_gpu_results(
+    records = [
         Record(WIDE, {"device": {"module": [1], **baselines}}),
         Record(NARROW, {"device": {"fused": [4], **baselines}}),
-        Record(WIDE, {"device": {"compiled talu": [4], **baselines}}),
-        Record(unscaled, {"device": {"talu": [1]}}, {"talu": 100}),
-        Record(targets.scale_batch_size(unscaled), {"device": {"talu": [20]}}, {"talu": 1000}),
+        Record(WIDE, {"device": {"compiled talu": [2], **baselines}}),
+    ]
+    assert tables.make_sweep_table(records).rows == [
+        ["0.50x", str(NARROW), "fused"],
+        ["2.00x", str(WIDE), "module"],
+        ["4.00x", str(WIDE), "compiled talu"],
+    ]
+    assert get_summary_rows(make_gpu_results(*records, command="sweep"))["Sweep"] == [
+        ("Eager calls", "2", "1.00x", "0.50x"),
+        ("Compiled calls", "1", "4.00x", "4.00x"),
+    ]
+
+
+def test_growth_is_relus_over_talu_cudas():
+    results = make_gpu_results(
+        Record(WIDE, {"device": {"talu": [2], "relu": [1]}}),
+        Record(WIDE.scale_batch_size(10), {"device": {"talu": [40], "relu": [30]}}),
         command="sweep",
     )
-    assert [table.rows for table in tables.make_sweep_tables(results)] == [
-        [("0.50x", str(NARROW), "fused", "one-liner"), ("2.00x", str(WIDE), "module", "one-liner")],
-        [("2.00x", str(WIDE), "compiled talu", "compiled one-liner")],
+    assert targets.make_target_table(results).rows == [
+        ("growth, worst", "relu", "1.50x", "1.00x", "met")
     ]
-    assert [(r.ratios[0].value, r.is_met) for r in targets.evaluate_targets(results)] == [
-        (0.5, False),
-        (2, True),
-        (0.5, False),
-        (1, True),
-    ]
-    assert results.records[2].get_speedup("one-liner", "device") is None
 
 
 @pytest.mark.parametrize("device_type", ["cuda", "cpu"])
-def test_the_default_cases_cover_every_target(device_type):
-    records = []
-    for job in combined.make_jobs(device_type):
-        sizes = dict.fromkeys(job.implementations, 1)
-        times = {name: [1.0] for name in job.implementations}
-        if job.case.mode == "memory":
-            records.append(Record(job.case, saved_bytes=sizes))
-        else:
-            records.append(Record(job.case, {"wall": times, "device": times}, sizes))
-        assert not {"compiled op", "compiled talu"} <= set(job.implementations)
-    evaluated = targets.evaluate_targets(Results("all", device_type, {}, 0, records))
-    covered = {(r.target.scope.title, r.target.baselines, r.target.metric) for r in evaluated}
-    for target in targets.get_targets("all", device_type):
-        if target.baselines != ("compiled twin",):
-            assert (target.scope.title, target.baselines, target.metric) in covered
+def test_the_default_cases_cover_every_target_and_every_headline_cell(device_type):
+    jobs = combined.make_jobs(device_type)
+    assert not any({"compiled op", "compiled talu"} <= set(job.implementations) for job in jobs)
+    results = make_uniform_results("all", device_type, jobs)
+    for target in targets.TARGETS:
+        if getattr(target, device_type):
+            assert target.comparison.compute_ratios(results.records), target
+    assert [row[1:] for row in get_summary_rows(results)["Speedup over"]] == [("1.00x",) * 4] * 5
+    assert targets.make_target_table(results).rows[-1][2:] == ("1 ms", "30 ms", "met")
 
 
 @pytest.mark.parametrize("device_type", ["cuda", "cpu"])
@@ -164,6 +234,8 @@ def test_results_round_trip_through_json(results, tmp_path):
     shape = get_standard_shape(9)
     case = Case("talu", shape, "fp16", "sliced", "per-channel", "eval", "tail", True, 1)
     results.records += [Record(case, peak_bytes={"a": 7}, saved_bytes={"b": 8}), make_record(2, 1)]
+    results.records += [Record(case, sites={"fused": 0, "fusable": 2}, original_activation="SiLU")]
+    results.import_microseconds = 5
     results.save(tmp_path / "saved.json")
     assert Results.load(tmp_path / "saved.json") == results
     assert '"faults":{"one-liner"' in (tmp_path / "saved.json").read_text()
@@ -183,7 +255,7 @@ def test_summary_prints_markdown_with_literal_text_and_plots(results, tmp_path, 
     results.save(tmp_path / "saved.json")
     texts = render_summary(capsys, tmp_path / "saved.json", "--plot")
     assert texts[0].startswith(f"blocks on {DEVICE_NAME}")
-    assert {"3.00x", "MISSED", ERROR} <= set(texts)
+    assert {"3.00x", "0.50x", ERROR} <= set(texts)
     assert (tmp_path / "saved.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -199,8 +271,27 @@ def test_summary_merges_runs_from_one_environment_only(tmp_path, capsys):
 
 
 def test_results_of_version_0_1_0_give_their_published_figures(capsys):
-    texts = render_summary(capsys, "--details", *sorted(RESULTS_0_1_0.glob("speed/*")))
-    assert {"0.59x", "0.51x", "1.47x", "1.23x", "0.95x", "1.37x"} <= set(texts)
+    texts = render_summary(capsys, "--details", "--targets", *sorted(RESULTS_0_1_0.glob("speed/*")))
+    assert {"0.59x", "0.51x", "1.47x", "1.23x", "0.95x"} <= set(texts)
+
+
+def test_results_of_version_0_2_0_give_their_published_figures(capsys):
+    texts = render_summary(capsys, "--targets", *sorted(RESULTS_0_2_0.iterdir()))
+    assert {"0.83x", "0.61x", "1.76x", "1.14x", "1.23x", "42% more", "32% less"} <= set(texts)
+    assert "Eager calls" in texts
+
+
+def test_the_manuals_figures_are_those_of_the_stored_results(capsys):
+    def get_rows(text):
+        rows = ([cell.strip() for cell in line.split("|")] for line in text.splitlines())
+        return [row for row in rows if len(row) > 2 and set("".join(row)) != {"-"}]
+
+    assert main(["summary", *map(str, (ROOT / "benchmarks/results").glob("*.json"))]) == 0
+    summary_rows = get_rows(capsys.readouterr().out)
+    page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+    rows = get_rows(page[: page.index("\n## Running")])
+    assert rows
+    assert [row for row in rows if row not in summary_rows] == []
 
 
 @pytest.mark.parametrize(

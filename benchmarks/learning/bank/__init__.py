@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ... import UserError
 from ...machine import get_environment
-from ...options import make_integer_parser, parse_positive_float
+from ...options import parse_count, parse_positive_float
 from .. import storage
-from ..arguments import add_device_arguments, add_output_arguments
+from ..arguments import add_experiment_arguments
 from ..display import create_progress_bar
 from .dataset import read_clients
 from .report import PAPER_STEPS, format_experiment, write_report
@@ -22,50 +22,19 @@ from .training import ACTIVATIONS, Network, split_rows, train_networks
 
 # Networks per batched product: enough to fill a GPU, and few enough to stay in a CPU's cache.
 GROUP_SIZES = {"cuda": 12, "cpu": 1}
+PAPER_HIDDEN_SIZES = [2, 3, 15, 20, 44, 50]
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    default_help = "(default: %(default)s)"
-    parser.add_argument(
-        "file", nargs="?", type=Path, metavar="FILE", help="any UCI Bank Marketing .csv file"
-    )
-    parser.add_argument(
-        "--activations",
-        nargs="+",
-        choices=ACTIVATIONS,
-        default=list(ACTIVATIONS),
-        help=default_help,
-    )
-    parser.add_argument(
-        "--hidden",
-        nargs="+",
-        type=make_integer_parser(1),
-        default=[2, 3, 15, 20, 44, 50],
-        help="hidden units (default: the sizes that the paper names, %(default)s)",
-    )
-    parser.add_argument(
-        "--rates", nargs="+", type=parse_positive_float, default=[1.2, 0.1], help=default_help
-    )
-    parser.add_argument(
-        "--steps", type=make_integer_parser(1), default=PAPER_STEPS, help=default_help
-    )
-    parser.add_argument(
-        "--seeds",
-        type=make_integer_parser(1),
-        default=1,
-        metavar="N",
-        help=f"run seeds 0 to N - 1 {default_help}",
-    )
-    parser.add_argument(
-        "--drop-duration",
-        action="store_true",
-        help="omit the call's duration, which is known only after the call",
-    )
-    parser.add_argument(
-        "--decimal", choices=[".", ","], default=".", metavar="MARK", help="'.' (default) or ','"
-    )
-    add_device_arguments(parser)
-    add_output_arguments(parser, "bank")
+    add = parser.add_argument
+    add("file", nargs="?", type=Path, metavar="FILE", help="any UCI Bank Marketing .csv file")
+    add("--activations", nargs="+", choices=ACTIVATIONS, default=list(ACTIVATIONS))
+    add("--hidden", nargs="+", type=parse_count, default=PAPER_HIDDEN_SIZES, help="hidden units")
+    add("--rates", nargs="+", type=parse_positive_float, default=[1.2, 0.1])
+    add("--steps", type=parse_count, default=PAPER_STEPS)
+    add("--drop-duration", action="store_true", help="omit this input, known only after the call")
+    add("--decimal", choices=[".", ","], default=".", metavar="MARK", help="'.' (default) or ','")
+    add_experiment_arguments(parser, "bank", seed_count=1)
 
 
 def run_command(options: Namespace) -> None:

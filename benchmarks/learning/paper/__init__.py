@@ -8,14 +8,9 @@ from dataclasses import replace
 
 from ... import UserError
 from ...machine import format_environment, get_environment
-from ...options import make_integer_parser, parse_positive_float
+from ...options import parse_count, parse_positive_float
 from .. import storage
-from ..arguments import (
-    add_device_arguments,
-    add_image_arguments,
-    add_output_arguments,
-    choose_precision,
-)
+from ..arguments import add_experiment_arguments, add_image_arguments, choose_precision
 from ..display import create_progress_bar
 from ..images import READERS, Images, load_images
 from ..loop import build_model, get_alphas, get_batch_sizes, train_model
@@ -54,32 +49,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_multiple_choice("--rates", published.LEARNING_RATES, "learning rates of the tables")
     add_multiple_choice("--pixels", PIXEL_SCALES, "0 to 255, or 0 to 1", "raw")
     add_multiple_choice("--weights", WEIGHT_INITS, "uniform initialization", "glorot")
-    add_multiple_choice(
-        "--norm-side",
-        ["before", "after"],
-        "BatchNorm's position relative to the activation",
-        "after",
-    )
+    add_multiple_choice("--norm-side", ["before", "after"], "BatchNorm's position", "after")
     add_multiple_choice("--norm-layers", ["all", "conv"], "hidden layers that get BatchNorm", "all")
-    parser.add_argument(
-        "--seeds",
-        type=make_integer_parser(1),
-        default=3,
-        metavar="N",
-        help="run seeds 0 to N - 1 (default: 3)",
-    )
-    parser.add_argument(
-        "--epochs", type=make_integer_parser(1), help="(default: 25, and 50 for the curves)"
-    )
-    parser.add_argument(
-        "--seconds",
-        type=parse_positive_float,
-        default=math.inf,
-        help="stop training after this long and write the report; run again to resume",
-    )
+    parser.add_argument("--epochs", type=parse_count, help="(default: 25, and 50 for the curves)")
+    seconds_help = "stop after this long and write the report; run again to resume"
+    parser.add_argument("--seconds", type=parse_positive_float, default=math.inf, help=seconds_help)
     add_image_arguments(parser, batch_size=512)
-    add_device_arguments(parser)
-    add_output_arguments(parser, "paper")
+    add_experiment_arguments(parser, "paper", seed_count=3)
 
 
 def run_command(options: Namespace) -> None:

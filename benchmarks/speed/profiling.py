@@ -1,12 +1,15 @@
-"""The memory that a step allocates."""
+"""What a step uses, apart from its time: memory, and each kernel's share."""
 
 import itertools
 import os
 from typing import NamedTuple
 
 import torch
+from torch.profiler import ProfilerActivity
 
 from .timing import Step, disable_gc
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise the profiler logs each start and stop.
 
 
 class MemoryUse(NamedTuple):
@@ -29,7 +32,6 @@ def measure_memory(step: Step, device: torch.device) -> MemoryUse:
                 stats["requested_bytes.all.peak"] - initial_bytes,
                 stats["requested_bytes.all.current"] - initial_bytes,
             )
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it logs each start and stop.
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             _results = step.run_once()
     assert profile.kineto_results is not None
@@ -37,3 +39,13 @@ def measure_memory(step: Step, device: torch.device) -> MemoryUse:
     events.sort(key=lambda event: event.start_ns())
     totals = list(itertools.accumulate((event.nbytes() for event in events), initial=0))
     return MemoryUse(max(totals), totals[-1])
+
+
+def print_profile(title: str, step: Step, device: torch.device) -> None:
+    """The 20 kernels that take the most time in one step."""
+    with torch.profiler.profile(activities=[getattr(ProfilerActivity, device.type.upper())]) as run:
+        step.run_once()
+    time_name = "self_cpu_time_total" if device.type == "cpu" else "self_device_time_total"
+    kernels = [(getattr(event, time_name), event.count, event.key) for event in run.key_averages()]
+    rows = [f"{t:9.0f} µs {count:5}x {name[:80]}" for t, count, name in sorted(kernels)[:-21:-1]]
+    print(title, *rows, sep="\n", end="\n\n")
