@@ -1,13 +1,14 @@
 """Bind modules to their rewritten ``forward``. They keep their class."""
 
-import contextlib
 import functools
 import inspect
+import sys
+import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -25,8 +26,10 @@ from .._torch_compat import (
 )
 from ..modules import TaLU
 from .decorators import replace_unwrapped
+from .graph_breaks import ResumableContext, skip_top_level_frames
+from .instance_methods import ModuleHandle, get_instance_dict, get_module, has_instance_dict
 from .known_code import CONVOLUTIONS, LAYERS
-from .rewriter import REWRITTEN, Rewritten, get_rewritten, rewrite_function
+from .rewriter import Rewritten, rewrite_method
 from .runtime import RECOMPUTE, Context
 from .source import SourceError, find_methods
 
@@ -35,7 +38,6 @@ context_factory: ContextVar[Callable[[bool], Context]] = ContextVar("factory", d
 
 _PATTERN_LAYERS = (TaLU, BatchNormBase, nn.MaxPool2d, *CONVOLUTIONS)
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")
-_rewritten_classes: WeakSet[type] = WeakSet()
 
 
 def fuse[M: nn.Module](model: M, *, recompute: bool = False) -> M:
@@ -50,11 +52,14 @@ def fuse[M: nn.Module](model: M, *, recompute: bool = False) -> M:
     require_module(model, "fuse")
     if not isinstance(recompute, bool):
         raise TypeError(f"fuse: recompute must be a bool, but got {recompute!r}")
+    if not any(isinstance(module, TaLU) for module in model.modules()):
+        message = f"fuse: model ({type(model).__name__}) has no TaLU to fuse. Call convert first"
+        warnings.warn(message, stacklevel=2)
     modules = select_modules(model)
-    # Any method may have been replaced since an earlier call.
-    _rewritten_classes.difference_update(map(type, modules))
+    for module in modules:  # Any method may have been replaced since an earlier call.
+        _rewritten_classes.pop(id(type(module)), None)
     for module in modules:
-        if bind_forward(module) is None:
+        if bind_forward(module):
             vars(module).pop(RECOMPUTE, None)
             if recompute:
                 vars(module)[RECOMPUTE] = True
@@ -78,7 +83,9 @@ def select_modules(model: nn.Module) -> list[nn.Module]:
                 results[module] |= len([*module.parameters(), *module.buffers()]) > 1
         return results[module]
 
-    return [module for module in modules if has_step(module) and _has_own_forward(module)]
+    selected = [module for module in modules if has_step(module) and _has_own_forward(module)]
+    results.clear()  # `has_step` is a reference cycle, which would keep the modules alive.
+    return selected
 
 
 def _has_own_forward(module: nn.Module) -> bool:
@@ -91,124 +98,171 @@ def _has_own_forward(module: nn.Module) -> bool:
     )
 
 
-def find_obstacle(module: nn.Module) -> str | None:
-    """Rewrite the methods of ``module``'s class. Return why it cannot be bound, or None."""
-    cls = type(module)
-    forward = vars(module).get("forward")
-    if forward is not None and not _is_entry(forward):
-        return f"the forward of this {cls.__name__} instance was replaced; call fuse before that"
-    if any(
-        getattr(cls, name, None) is not getattr(object, name, None) for name in _PICKLING_METHODS
-    ):
-        return f"{cls.__name__} defines its own pickling"
-    try:
-        rewritten = _rewrite_method(inspect.getattr_static(cls, "forward"))
-        rewritten.entry = rewritten.entry or _make_entry(rewritten)
-    except SourceError as error:
-        return str(error)
-    if cls not in _rewritten_classes:
-        _rewritten_classes.add(cls)
-        for method in find_methods(cls):
-            with contextlib.suppress(SourceError):  # It then runs as any other unknown code.
-                _rewrite_method(method.function)
-    return None
+class _RewrittenClass:
+    """The owner of the rewritten methods of ``cls``. Its fused instances keep it alive."""
+
+    def __init__(self, cls: Any) -> None:
+        self.cls, self.function = cls, cls.forward
+        self.methods = [rewrite_method(method.function) for method in find_methods(cls)]
+        if any(
+            getattr(cls, name, None) is not getattr(object, name, None)
+            for name in _PICKLING_METHODS
+        ):
+            self.skip_reason: str | None = f"{cls.__name__} defines its own pickling"
+        elif not self.methods:
+            self.skip_reason = (
+                f"{inspect.getattr_static(cls, 'forward')!r} is not a Python function"
+            )
+        else:
+            forward = self.methods[0]
+            self.skip_reason = forward.skip_reason
+            try:
+                if forward.body is not None and forward.entry is None:
+                    forward.entry = _make_entry(forward)
+            except SourceError as error:
+                self.skip_reason = str(error)
+
+    def is_current(self) -> bool:
+        return self.cls.forward is self.function and all(map(Rewritten.is_current, self.methods))
 
 
-def bind_forward(module: nn.Module) -> str | None:
-    """Make ``module`` run its rewritten ``forward``. Return why it cannot, or None."""
-    obstacle = find_obstacle(module)
-    if obstacle is None:
-        entry = getattr(type(module).forward, REWRITTEN).entry
-        for name, function in {"forward": entry, **_COPY_METHODS}.items():
-            vars(module)[name] = MethodType(function, module)
-    return obstacle
+_rewritten_classes: WeakValueDictionary[int, _RewrittenClass] = WeakValueDictionary()
+# An importable class outlives its instances anyway, so its next instance reuses the code.
+_importable_classes: dict[tuple[str, str], _RewrittenClass] = {}
 
 
-def _rewrite_method(function: Any) -> Rewritten:
-    rewritten = get_rewritten(function)
-    if rewritten is None:
-        if not isinstance(function, FunctionType):
-            raise SourceError(f"{function!r} is not a Python function")
-        rewritten = Rewritten(function, *rewrite_function(inspect.unwrap(function)))
-        setattr(function, REWRITTEN, rewritten)
+def _rewrite_class(cls: type) -> _RewrittenClass:
+    rewritten = _rewritten_classes.get(id(cls))
+    if rewritten is None or not rewritten.is_current():
+        rewritten = _rewritten_classes[id(cls)] = _RewrittenClass(cls)
+        if getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls:
+            _importable_classes[cls.__module__, cls.__qualname__] = rewritten
     return rewritten
 
 
-def _is_entry(forward: Any) -> bool:
-    function = forward.__func__ if type(forward) is MethodType else None
-    return getattr(function, "_talu_entry", None) is function is not None
+def get_skip_reason(module: nn.Module) -> str | None:
+    """Return why `bind_forward` cannot bind ``module``, or None."""
+    if _is_forward_replaced(module):
+        name = type(module).__name__
+        return f"the forward of this {name} instance was replaced; call fuse before that"
+    return _rewrite_class(type(module)).skip_reason
+
+
+def _is_forward_replaced(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    if type(forward) is not MethodType or get_module(forward.__self__) is not module:
+        return forward is not None
+    # accelerate's `unwrap_model` binds the innermost `__wrapped__` function.
+    is_unwrapped = forward.__func__ is inspect.unwrap(type(module).forward)
+    return not (is_unwrapped or _is_entry(forward.__func__))
+
+
+def _is_entry(function: Any) -> bool:
+    return getattr(function, "__globals__", None) is globals()
+
+
+def bind_forward(module: nn.Module) -> bool:
+    """Make ``module`` run its rewritten ``forward``, and return whether that is possible."""
+    if _is_forward_replaced(module) or (rewritten := _rewrite_class(type(module))).skip_reason:
+        return False
+    state = get_instance_dict(module)
+    state.dependency = rewritten
+    for name, function in {"forward": rewritten.methods[0].entry, **_COPY_METHODS}.items():
+        state[name] = MethodType(function, state.handle)
+    return True
 
 
 def _make_entry(rewritten: Rewritten) -> Any:
-    original, body = rewritten.original, rewritten.body
-    undecorated = inspect.unwrap(original)
+    """Return the function that runs ``rewritten.body`` in a new context, inside its decorators."""
 
-    def run_body(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # A captured graph keeps the structure that the user wrote. Dynamo skips this frame if the
-        # body has a graph break, and then compiles the original in pieces. The tests are inline,
-        # since it would compile a helper too.
-        if is_dynamo_compiling():
-            if is_exporting() or is_transformed():
-                return undecorated(self, *args, **kwargs)
-            factory: Any = Context
-        elif (
-            get_dynamo_callback() is not None
-            or is_exporting()
-            or is_transformed()
-            or is_jit_tracing()
-            or not has_builtin_call(nn.Module)
-        ):
-            return undecorated(self, *args, **kwargs)
-        else:
-            factory = context_factory.get()
-        context = factory(self.__dict__.get(RECOMPUTE, False))
-        try:
-            result = body(self, *args, **kwargs, _talu_context=context)
-        except Exception:
-            context.flush()  # A pending BatchNorm would have updated its statistics by now.
-            raise
-        return context.flush(result)
+    def make_function(is_outermost: bool, run_decorated: Any) -> Any:
+        # A graph break makes Dynamo run this frame eagerly.
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            is_compiling = is_dynamo_compiling()
+            if is_outermost:
+                if type(self) is ModuleHandle:
+                    self = self.get_module() if is_compiling else self.get_receiver()
+                if type(self).forward is not rewritten.original or not rewritten.is_current():
+                    current = type(self).forward if is_compiling else _rebind_forward(self)
+                    return current(self, *args, **kwargs)
+                if run_decorated is not None:
+                    return run_decorated(self, *args, **kwargs)
+            body, context = rewritten.body, None
+            # A captured graph keeps the structure that the user wrote.
+            if is_compiling:
+                if not (is_exporting() or is_transformed()):
+                    context = Context(self.__dict__.get(RECOMPUTE, False))
+            elif (context := _make_eager_context(self)).__class__ is ResumableContext:
+                body = rewritten.get_resumable_body()
+            if context is None or body is None:
+                return rewritten.undecorated(self, *args, **kwargs)
+            try:
+                if len(args) == 1 and not kwargs:  # This avoids merging two dicts.
+                    result = body(self, args[0], _talu_context=context)
+                else:
+                    result = body(self, *args, **kwargs, _talu_context=context)
+            except Exception:
+                context.flush()  # A pending BatchNorm would have updated its statistics by now.
+                raise
+            return context.flush(result)
 
-    delattr(original, REWRITTEN)  # It is no part of the decorator.
-    run_decorated = replace_unwrapped(original, run_body)  # type: ignore[arg-type]
-    setattr(original, REWRITTEN, rewritten)
-
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        current = type(self).forward
-        return (run_decorated if current is original else current)(self, *args, **kwargs)
-
-    for function in (run_body, forward):
         # Dynamo caches by code object, and limits the number of entries of each.
-        function.__code__ = function.__code__.replace()
-    functools.update_wrapper(forward, original, updated=())
-    forward.__name__ = "forward"  # A bound method pickles as this attribute of its module.
-    forward._talu_entry = forward  # type: ignore[attr-defined]
-    return forward
+        forward.__code__ = forward.__code__.replace()
+        return forward
 
-
-def _get_bound_names(module: nn.Module) -> list[str]:
-    """List the attributes that `bind_forward` set and that other code has not replaced."""
-    return (
-        [*_COPY_METHODS, "forward"] if _is_entry(vars(module).get("forward")) else [*_COPY_METHODS]
+    run_decorated = None
+    if rewritten.is_decorated:
+        run_decorated = replace_unwrapped(rewritten.original, make_function(False, None))
+    entry = functools.update_wrapper(
+        make_function(True, run_decorated), rewritten.original, updated=()
     )
+    entry.__name__ = "forward"  # A bound method pickles as this attribute of its module.
+    return entry
 
 
-def _reduce_module(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _make_eager_context(module: nn.Module) -> Context | None:
+    if is_exporting() or is_transformed() or is_jit_tracing() or not has_builtin_call(nn.Module):
+        return None
+    if get_dynamo_callback() is not None:
+        return ResumableContext()
+    return context_factory.get()(module.__dict__.get(RECOMPUTE, False))
+
+
+def _rebind_forward(module: nn.Module) -> Any:
+    """Return the function to run for a module whose class or ``forward`` changed after `fuse`."""
+    if not has_instance_dict(module):
+        return type(module).forward
+    rewritten = get_instance_dict(module).dependency = _rewrite_class(type(module))
+    bind_forward(module)
+    return type(module).forward if rewritten.skip_reason else rewritten.methods[0].entry
+
+
+for _function in (_make_eager_context, has_builtin_call, ModuleHandle.get_receiver):
+    skip_top_level_frames(_function.__code__, is_recursive=False)
+skip_top_level_frames(_rebind_forward.__code__, is_recursive=True)
+
+
+def new_fused(cls: type[nn.Module]) -> nn.Module:
+    """Return a fused, uninitialized instance of ``cls``."""
+    module = cls.__new__(cls)
+    bind_forward(module)
+    return module
+
+
+new_fused.__module__ = "talu_cuda.surgery.parents"  # The path that pickles store.
+
+
+def _reduce_module(handle: ModuleHandle, protocol: int) -> tuple[Any, ...]:
     """Give a copy or a pickle its own binding. A wrapper added after `fuse` stays in the state."""
-    from ..surgery.parents import new_fused
-
+    module = handle.get_module()
     reduced: Any = object.__reduce_ex__(module, 2)
-    _, _, state, *items = reduced
-    if isinstance(state, dict):
-        bound_names = _get_bound_names(module)
-        state = {name: value for name, value in state.items() if name not in bound_names}
-    return new_fused, (type(module),), state, *items
+    return new_fused, (type(module),), *reduced[2:]
 
 
-def _replicate_module(module: nn.Module) -> nn.Module:
+def _replicate_module(handle: ModuleHandle) -> nn.Module:
+    module = handle.get_module()
     replica = getattr(type(module), REPLICATE_METHOD)(module)
-    for name in _get_bound_names(module):
-        vars(replica)[name] = MethodType(vars(module)[name].__func__, replica)
+    bind_forward(replica)
     return replica
 
 

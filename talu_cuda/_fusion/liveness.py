@@ -13,7 +13,8 @@ class Liveness:
     """A backward liveness analysis of one function.
 
     Attributes:
-        variables: the local variables that only rewritten code reads.
+        variables: the first argument and the targets of plain assignments, if only rewritten code
+            reads them. No other variable holds a `Deferred`.
         last_uses: the ``Name`` nodes after which the variable's value is never read.
         protected: the statements that an exception handler may observe half done: in a ``try`` or
             ``with``, a return or an assignment to a variable that is read after the exception.
@@ -22,9 +23,14 @@ class Liveness:
     def __init__(self, tree: ast.FunctionDef) -> None:
         nodes = [node for statement in tree.body for node in ast.walk(statement)]
         self.variables = {node.arg for node in (*tree.args.posonlyargs, *tree.args.args)[1:2]}
-        self.variables |= {
-            node.id for node in nodes if type(node) is ast.Name and type(node.ctx) is ast.Store
-        }
+        for node in nodes:
+            match node:
+                case (
+                    ast.Assign([ast.Name(name)])
+                    | ast.AnnAssign(ast.Name(name))
+                    | ast.AugAssign(ast.Name(name))
+                ):
+                    self.variables.add(name)
         for node in nodes:
             if isinstance(node, (*NESTED_SCOPES, ast.TypeAlias)):
                 self.variables -= _count_reads([node]).keys()

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from .._model_checks import require_module
 from .._torch_compat import clone_tensors, get_buffers
 from ..modules import TaLU
-from .binding import context_factory, find_obstacle, select_modules
+from .binding import context_factory, get_skip_reason, select_modules
 from .patterns import TALU
 from .prediction import PredictingContext
 from .recording import Record, Recorder, RecordingContext, is_block, record_block
@@ -121,7 +121,7 @@ def _explain_remaining(model: nn.Module, seen: set[Any], has_inputs: bool) -> It
         elif caller not in selected:
             reason = f"the forward of {name} has no pattern, or is not rewritten"
         elif get_bound_forward(caller) is None:
-            reason = find_obstacle(caller) or "call fuse on the model as it is now"
+            reason = get_skip_reason(caller) or "call fuse on the model as it is now"
         else:
             reason = f"{name} did not call it, or only from a nested function or unknown code"
             reason += "" if has_inputs else "; pass example inputs to fusion_report"
@@ -148,7 +148,7 @@ def _isolate_state(model: nn.Module) -> Iterator[None]:
             copies[id(value)] = make_copy(value)
         return copies[id(value)]
 
-    states = [(vars(module), dict(vars(module))) for module in model.modules()]
+    states = [(vars(module), dict(dict.items(vars(module)))) for module in model.modules()]
     devices = {each.device.index for each in model.parameters() if each.is_cuda}
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices))

@@ -12,18 +12,21 @@ The rewritten code keeps two invariants:
 
 import ast
 import builtins
+import contextlib
+import functools
 import inspect
-from types import FunctionType, MethodType, ModuleType
+import weakref
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from .instance_methods import get_module
 from .liveness import NESTED_SCOPES, Liveness
 from .source import SourceError, compile_function, mangle_name, parse_function
 
 CONTEXT = "_talu_context"
-REWRITTEN = "_talu_rewritten"  # The attribute of a function that holds its `Rewritten`.
 
 _OPERATOR_NAMES = {
     ast.Add: "add",
@@ -45,27 +48,76 @@ _FRAME_READERS = frozenset(
 
 
 class Rewritten:
-    """What `fuse` made from the method ``original``, which holds it and shares its lifetime.
+    """What `fuse` made from the code that the method ``original`` had at the time.
 
     Attributes:
-        body, accepts_deferred: the result of `rewrite_function` for the undecorated method.
+        body: the undecorated method with the keyword-only parameter `CONTEXT`, or None. It may
+            return a `Deferred`.
+        accepts_deferred: whether its first argument after ``self`` may be a `Deferred`.
+        skip_reason: why ``body`` is None.
         entry: for a ``forward``, the function that instances are bound to.
     """
 
-    def __init__(self, original: FunctionType, body: FunctionType, accepts_deferred: bool) -> None:
-        self.original, self.code = original, original.__code__
-        self.is_decorated = hasattr(original, "__wrapped__")
-        self.body, self.accepts_deferred = body, accepts_deferred
-        self.entry: Any = None
+    body: Any = None
+    entry: Any = None
+    code: CodeType | None = None
+    skip_reason: str | None = None
+    _resumable_body: FunctionType | None = None
+    _successor: "Rewritten | None" = None
+
+    def __init__(self, original: FunctionType) -> None:
+        self.original, self.undecorated = original, inspect.unwrap(original)
+        self.wrapped = getattr(original, "__wrapped__", None)
+        self.is_decorated = self.wrapped is not None
+        self.code = getattr(self.undecorated, "__code__", None)
+        try:
+            self.body, self.accepts_deferred = _rewrite_function(self.undecorated, False)
+        except SourceError as error:
+            self.skip_reason = str(error)
+
+    def is_current(self) -> bool:
+        """Whether ``original`` is unchanged. Reloading a module updates its functions in place."""
+        if self.is_decorated and getattr(self.original, "__wrapped__", None) is not self.wrapped:
+            return False
+        return getattr(self.undecorated, "__code__", None) is self.code
+
+    def get_resumable_body(self) -> FunctionType | None:
+        """Return a ``body`` that computes its result, so that Dynamo's last graph includes that."""
+        if self._resumable_body is None:
+            with contextlib.suppress(SourceError):
+                self._resumable_body, _ = _rewrite_function(self.undecorated, True)
+        return self._resumable_body
+
+    def __getstate__(self) -> dict[str, Any]:
+        """cloudpickle copies an `entry` by value. The copy is stale, and so rewrites again."""
+        return {"original": None, "undecorated": self.undecorated, "is_decorated": False}
+
+
+# By the id of the original. A body holds its class through the closure, so the fused modules own
+# the values. Dynamo cannot trace a `WeakValueDictionary`.
+_references: dict[int, weakref.ref[Rewritten]] = {}
+
+
+def rewrite_method(function: FunctionType) -> Rewritten:
+    """Return the `Rewritten` for the current code of ``function``. The caller must hold it."""
+    key = id(function)
+    previous = _references[key]() if key in _references else None
+    if previous is not None and previous.is_current():
+        return previous
+    rewritten = Rewritten(function)
+    if previous is not None:
+        previous._successor = rewritten
+    _references[key] = weakref.ref(rewritten, functools.partial(_references.pop, key))
+    return rewritten
 
 
 def get_rewritten(function: Any) -> Rewritten | None:
-    """Return the rewritten form of ``function``, if `fuse` has made one that is still valid."""
-    rewritten = getattr(function, REWRITTEN, None) if type(function) is FunctionType else None
-    # `functools.wraps` copies the attribute, and reloading a module may replace the code.
-    if rewritten is None or rewritten.original is not function:
-        return None
-    return rewritten if is_dynamo_compiling() or rewritten.code is function.__code__ else None
+    """Return the rewritten form of ``function``, if it is a method of a fused module."""
+    reference = _references.get(id(function)) if type(function) is FunctionType else None
+    rewritten = None if reference is None else reference()
+    if rewritten is not None and not rewritten.is_current():
+        rewritten = None if is_dynamo_compiling() else rewrite_method(function)
+    return None if rewritten is None or rewritten.body is None else rewritten
 
 
 def get_bound_forward(module: nn.Module) -> Rewritten | None:
@@ -75,15 +127,11 @@ def get_bound_forward(module: nn.Module) -> Rewritten | None:
     rewritten = get_rewritten(type(module).forward)
     if rewritten is None or forward.__func__ is not rewritten.entry:
         return None
-    return rewritten if forward.__self__ is module else None
+    return rewritten if get_module(forward.__self__) is module else None
 
 
-def rewrite_function(function: FunctionType) -> tuple[FunctionType, bool]:
-    """Return ``function`` with the further keyword-only parameter `CONTEXT`, or raise SourceError.
-
-    The result may return a `Deferred`. The flag says whether its first argument after ``self`` may
-    be one.
-    """
+def _rewrite_function(function: FunctionType, computes_result: bool) -> tuple[FunctionType, bool]:
+    """Return the ``body`` and ``accepts_deferred`` of a `Rewritten`, or raise SourceError."""
     tree, code = parse_function(function), function.__code__
     if code.co_flags & inspect.CO_GENERATOR:
         raise SourceError(f"{code.co_qualname} is a generator")
@@ -96,6 +144,8 @@ def rewrite_function(function: FunctionType) -> tuple[FunctionType, bool]:
             ):
                 raise SourceError(f"{code.co_qualname} reads its local variables through {name}()")
     liveness = Liveness(tree)
+    if computes_result:
+        liveness.protected.update(node for node in ast.walk(tree) if isinstance(node, ast.Return))
     tree.body = _Rewriter(function, liveness).rewrite_block(tree.body)
     tree.args.kwonlyargs.append(ast.arg(CONTEXT))
     tree.args.kw_defaults.append(None)
@@ -230,11 +280,12 @@ class _Rewriter:
             case ast.Attribute(ast.Call(ast.Name("super"), [])) | ast.Call(ast.Name("super"), []):
                 # It inspects the calling frame, so it must stay as it is.
                 node = self.prepend_flush(node)
-            case ast.Attribute() if self.is_torch_attribute(node):
+            case ast.Attribute() if self.is_safe_attribute(node):
                 return node if method != "flush" else self.prepend_flush(node)
             case ast.Attribute(owner, name):
                 name = mangle_name(name, self.function)
                 node = make_context_call("get_attribute", node, self.rewrite_owner(owner), name)
+                method = None if method == "materialize" else method
             case ast.Call():
                 node = self.rewrite_call(node)
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATOR_NAMES:
@@ -265,10 +316,12 @@ class _Rewriter:
             return None
         return function.__globals__.get(node.id, getattr(builtins, node.id, None))
 
-    def is_torch_attribute(self, node: ast.expr) -> bool:
-        """Whether ``node`` is like ``F.relu`` or ``torch.ops.aten.sin``, which is safe to read."""
+    def is_safe_attribute(self, node: ast.expr) -> bool:
+        """Whether ``node`` is like ``F.relu`` or ``torch.ops.aten.sin``, or `convert`'s own."""
         while isinstance(node, ast.Attribute):
             node = node.value
+        if isinstance(node, ast.Name) and node.id.startswith("_talu_"):
+            return True
         root = self.get_global(node)
         return isinstance(root, ModuleType) and root.__name__.partition(".")[0] == "torch"
 
@@ -277,7 +330,7 @@ class _Rewriter:
         return ast.copy_location(ast.BoolOp(ast.Or(), parts), node)
 
     def rewrite_callee(self, node: ast.expr) -> ast.expr:
-        if not isinstance(node, ast.Attribute) or self.is_torch_attribute(node):
+        if not isinstance(node, ast.Attribute) or self.is_safe_attribute(node):
             return self.rewrite(node, "materialize")
         if isinstance(self.get_global(node.value), type):
             return make_context_call("make_opaque", node, node)

@@ -54,9 +54,12 @@ def parse_function(function: Any) -> ast.FunctionDef:
     code = function.__code__
     if code.co_name == "<lambda>" or code.co_flags & inspect.CO_COROUTINE:
         raise SourceError(f"{code.co_qualname} is a lambda or a coroutine")
-    linecache.checkcache(code.co_filename)
+    filename = code.co_filename
+    if filename == "<dynamic-code>":  # cloudpickle's replacement for the path.
+        filename = function.__globals__.get("__file__", filename)
+    linecache.checkcache(filename)
     try:
-        lines = linecache.getlines(code.co_filename) or inspect.findsource(function)[0]
+        lines = linecache.getlines(filename) or inspect.findsource(function)[0]
     except OSError:
         raise SourceError(f"the source of {code.co_qualname} is not available") from None
     # IPython's autoreload compiles an edited function from `ast.unparse`, which changes the line
@@ -72,7 +75,7 @@ def parse_function(function: Any) -> ast.FunctionDef:
             if _normalize_code(_compile_code(unparsed, code)) == expected:
                 return tree
     raise SourceError(
-        f"the source of {code.co_qualname} does not match its bytecode: {code.co_filename} "
+        f"the source of {code.co_qualname} does not match its bytecode: {filename} "
         "was edited after the import, or an import hook transformed it"
     )
 

@@ -1,12 +1,3 @@
-"""The constructor in the pickles of fused modules. Never move or rename it."""
+"""The constructor in the pickles of fused modules. Never move or rename this file."""
 
-from torch import nn
-
-from .._fusion.binding import bind_forward
-
-
-def new_fused(cls: type[nn.Module]) -> nn.Module:
-    """Return a fused, uninitialized instance of ``cls``."""
-    module = cls.__new__(cls)
-    bind_forward(module)
-    return module
+from .._fusion.binding import new_fused as new_fused

@@ -9,7 +9,7 @@ from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.utils.checkpoint import checkpoint
 
-from talu_cuda import TaLU, convert, fuse
+from talu_cuda import TaLU, convert, fuse, fusion_report
 from talu_cuda._fusion import patterns
 
 from .support import (
@@ -133,6 +133,67 @@ def test_graph_break_in_a_child(graphs):
     assert graphs
 
 
+def branch_on_a_tensor(self, x):
+    x = self.act(self.bn(self.conv(x)))
+    x = x if x.sum() > 0 else -x
+    return self.act(self.bn2(x))
+
+
+def break_in_a_child_with_a_pending_chain(self, x):
+    out = self.bn(self.conv(x))
+    return self.act(self.bn2(self.eager(self.act(out))))
+
+
+def break_in_a_method(self, x):
+    return self.branch(x).sin()
+
+
+def break_in_a_loop(self, x):
+    for bn in (self.bn, self.bn2):
+        x = self.act(bn(x))
+        x = x if x.sum() > 0 else -x
+    return x
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        branch_on_a_tensor,
+        pytest.param(break_in_a_child_with_a_pending_chain, marks=pytest.mark.slow),
+        pytest.param(break_in_a_method, marks=pytest.mark.slow),
+        pytest.param(break_in_a_loop, marks=pytest.mark.slow),
+    ],
+)
+def test_graph_break_keeps_every_site_fused(forward, graphs):
+    class Eager(Parts):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return x.sin()
+
+    model = type("Parent", (Parts,), {"forward": forward, "branch": branch_on_a_tensor})()
+    model.eager = Eager()
+    fused, unfused = make_fused_and_unfused(model)
+    compiled, x = torch.compile(fused, backend=graphs.backend), make_images()
+    assert_same_step(compiled, unfused, x)
+    with torch.compiler.set_stance("fail_on_recompile"), torch.profiler.profile() as profile:
+        run_training_step(compiled, x)
+    names = [event.name for event in profile.events()]
+    assert not [name for name in names if name.startswith("aten::") and "batch_norm" in name]
+    # Dynamo runs a frame eagerly if the break is in a loop.
+    compiled_site_count = sum("talu" in graph.code for graph in graphs)
+    assert compiled_site_count == (0 if forward is break_in_a_loop else 2)
+
+
+@pytest.mark.slow
+def test_fusing_another_model_does_not_recompile(graphs):
+    compiled = torch.compile(fuse(Residual().double()), backend=graphs.backend, fullgraph=True)
+    compiled(make_images())
+    other = fuse(make_parent(branch_on_a_tensor))
+    compiled(make_images())
+    assert len(graphs) == 1
+    assert fusion_report(other).fused
+
+
 @pytest.mark.slow
 def test_like_blocks_share_one_compilation(graphs):
     model = fuse(nn.Sequential(*(Residual(shortcut=False) for _ in range(3))).double())
@@ -164,7 +225,9 @@ def test_export(strict):
     paths = [node.meta.get("nn_module_stack", {}).values() for node in exported.graph.nodes]
     # Strict export names the root's children after the bound method that it reached them through.
     names = {
-        path.removeprefix("forward.__self__." * strict) for stack in paths for path, _ in stack
+        path.removeprefix("forward.__self__.get_module()." * strict)
+        for stack in paths
+        for path, _ in stack
     }
     assert {"bn1", "act", "shortcut.1"} <= names
 

@@ -76,8 +76,10 @@ def test_fusing_twice_changes_nothing(fused_call_counts):
     assert runs_every_site_fused(model, fused_call_counts)
 
 
-def test_model_without_talu_is_not_touched():
-    assert "forward" not in vars(fuse(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU())))
+def test_model_without_talu_warns_and_is_not_touched():
+    with pytest.warns(UserWarning, match=r"model \(Sequential\) has no TaLU") as records:
+        assert "forward" not in vars(fuse(nn.Sequential(nn.BatchNorm2d(3), nn.ReLU())))
+    assert records[0].filename == __file__
 
 
 def test_modes_are_followed(fused_call_counts):

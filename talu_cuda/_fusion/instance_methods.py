@@ -1,0 +1,125 @@
+"""Methods of one module instance, which neither keep it alive nor follow copies of its attributes.
+
+    module -> InstanceDict -> method -> ModuleHandle -> InstanceDict
+                                             '--weak--> module
+
+The cycle excludes the module, whose deallocation runs the callback that breaks it.
+"""
+
+import copy
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from .._torch_compat import REPLICATE_METHOD
+
+_METHOD_NAMES = ("forward", "__reduce_ex__", REPLICATE_METHOD)
+_MODULE_GLOBALS = vars(sys.modules[nn.Module.__module__])
+
+
+class ModuleHandle:
+    """The ``__self__`` of an instance method. ``get_module()`` returns the module."""
+
+    __slots__ = ("cls", "get_module", "state")
+    get_module: Callable[[], Any]
+
+    def __init__(self, module: nn.Module, state: "InstanceDict") -> None:
+        self.cls, self.state = type(module), state
+        # `_release` could not reproduce a module with a finalizer, slots or a built-in base class.
+        is_plain = self.cls.__basicsize__ == nn.Module.__basicsize__
+        if is_plain and not hasattr(self.cls, "__del__"):
+            self.get_module = weakref.ref(module, self._release)
+        else:
+            self.get_module = lambda: module
+
+    def _release(self, reference: object) -> None:
+        """Move the attributes to a new module, which lives only while a method is held."""
+        for name in self.state.get_method_names():
+            del self.state[name]
+        module = object.__new__(self.cls)
+        object.__setattr__(module, "__dict__", self.state)
+        self.state.handle, self.get_module = None, lambda: module
+
+    def get_receiver(self) -> nn.Module:
+        """Return the module that a method was called on, two frames above."""
+        # After `other.__dict__ = module.__dict__`, only the caller's frame identifies the receiver.
+        # The other references are the module's, this handle's and the argument.
+        if sys.getrefcount(self.state) > 3 and sys._getframe(1).f_back is not None:
+            frame = sys._getframe(2)
+            caller = frame.f_locals.get("self") if frame.f_globals is _MODULE_GLOBALS else None
+            if getattr(caller, "__dict__", None) is self.state:
+                return caller  # type: ignore[return-value]
+        module = self.get_module()
+        self.cls = type(module)  # Parametrizations and reloading assign `__class__`.
+        return module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.get_module(), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.get_module(),), 0)
+
+
+class InstanceDict(dict[str, Any]):
+    """A module's ``__dict__``. Iteration, and so every way to copy it, omits the instance methods.
+
+    Attributes:
+        dependency: an object that the methods need to stay alive.
+    """
+
+    __slots__ = ("dependency", "handle")
+    handle: ModuleHandle | None
+    dependency: object
+
+    def get_method_names(self) -> list[str]:
+        methods = {name: self[name] for name in _METHOD_NAMES if type(self.get(name)) is MethodType}
+        return [name for name, method in methods.items() if method.__self__ is self.handle]
+
+    def __iter__(self) -> Iterator[str]:
+        method_names = self.get_method_names()
+        return (name for name in dict.keys(self) if name not in method_names)
+
+    def __len__(self) -> int:
+        return dict.__len__(self) - len(self.get_method_names())
+
+    keys, values, items = Mapping.keys, Mapping.values, Mapping.items  # type: ignore[assignment]
+    __eq__, __ne__ = Mapping.__eq__, object.__ne__
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        """Keep the methods for ``clone.__dict__ = deepcopy(module.__dict__, memo)``."""
+        clone = memo.get(id(self.handle.get_module())) if self.handle else None
+        state = memo[id(self)] = {} if clone is None else get_instance_dict(clone)
+        if isinstance(state, InstanceDict):
+            state.dependency = self.dependency
+            for name in self.get_method_names():
+                state[name] = MethodType(self[name].__func__, state.handle)
+        state.update((name, copy.deepcopy(value, memo)) for name, value in self.items())
+        return state
+
+
+def has_instance_dict(module: nn.Module) -> bool:
+    """Whether ``module.__dict__`` is an `InstanceDict` that was made for ``module``."""
+    state = vars(module)
+    return type(state) is InstanceDict and get_module(state.handle) is module
+
+
+def get_instance_dict(module: nn.Module) -> InstanceDict:
+    """Return ``module.__dict__``, after making it an `InstanceDict` of its own if it is not."""
+    if not has_instance_dict(module):
+        state = InstanceDict(vars(module))
+        state.handle, state.dependency = ModuleHandle(module, state), None
+        object.__setattr__(module, "__dict__", state)
+    return vars(module)  # type: ignore[return-value]
+
+
+def get_module(receiver: Any) -> Any:
+    """Return the module that is the ``__self__`` of a method, directly or through a handle."""
+    return receiver.get_module() if type(receiver) is ModuleHandle else receiver
