@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._torch_compat import is_exporting, is_onnx_exporting, is_transformed
+from .._torch_compat import constant_under_compile, is_exporting, is_onnx_exporting, is_transformed
 
 
 def to_opmath(tensor: Tensor) -> Tensor:
@@ -65,8 +65,8 @@ def activate(x: Tensor, alpha: Tensor | float, dim: int, positive: Tensor | None
         positive = x > 0
     if is_onnx_exporting():
         tanh = x.tanh()
-    elif is_dynamo_compiling() and not (is_exporting() or is_transformed()):
-        tanh = _Tanh.apply(x)
+    elif is_dynamo_compiling() and not is_transformed() and _prepare_for_dynamo():
+        tanh = _apply_tanh(x)
     else:
         tanh = _compute_tanh(torch.where(positive, 0.0, x))
     alpha = broadcast_per_channel(alpha, x, dim) if isinstance(alpha, Tensor) else alpha
@@ -90,6 +90,17 @@ class _Tanh(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         sech = _compute_sech(ctx.saved_tensors[0])
         return grad * sech * sech
+
+
+def _apply_tanh(x: Tensor) -> Tensor:
+    return _Tanh.apply(x)
+
+
+@constant_under_compile
+def _prepare_for_dynamo() -> bool:
+    """Whether `_Tanh` may be used. If Dynamo traced its backward, double backward would give 0."""
+    torch.compiler.allow_in_graph(_apply_tanh)
+    return not is_exporting()
 
 
 def _compute_tanh(x: Tensor) -> Tensor:
