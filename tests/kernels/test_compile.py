@@ -155,5 +155,5 @@ def test_inductor_does_not_transpose_around_a_fused_op(device):
     assert_close(actual, run_step(eager, eager, x), rtol=1e-3, atol=1e-3)
     for source, operator in zip(sources, ("batch_norm_talu", "norm_talu_backward"), strict=True):
         # The fused ops return channels-last tensors, as the convolutions do.
-        strides = re.findall(rf"\(2, 32, 6, 6\), (\([\d, ]+\)), '[\w.]*{operator}\.", source)
+        strides = re.findall(rf"\(2, 32, 6, 6\), (\([\d, ]+\)),[^']*'[\w.]*{operator}\.", source)
         assert strides.count("(1152, 1, 192, 32)") == 3, strides
