@@ -3,7 +3,6 @@
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from types import MethodType
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import nn
 from ._conversion.alpha_options import infer_device_and_dtype, infer_requires_grad
 from ._conversion.model_index import ModelIndex
 from ._conversion.plan import MAX_CONTAINER_DEPTH, Plan, Target
+from ._conversion.subclass import change_classes
 from ._model_checks import require_module, require_unwrapped
 from ._ops.checks import is_number
 from ._torch_compat import get_call_hooks, get_children
@@ -75,7 +75,7 @@ def convert(
             stacklevel=2,
         )
 
-    _change_classes(index, plan.subclasses)
+    change_classes(plan.subclasses, index.paths)
     _register_activations(index, acts)
     for module in index.paths:
         _disable_transformer_fast_paths(module)
@@ -135,6 +135,7 @@ def _make_talu(
         device=device,
         dtype=dtype or default_dtype,
     )
+    act._replaces_relu = target.is_relu
     if trainable is None:
         act.alpha.requires_grad_(infer_requires_grad(index, target))
     if target.old is None:
@@ -142,20 +143,6 @@ def _make_talu(
     # Sharing the registries, not copying them, keeps the hooks' handles working.
     vars(act).update(get_call_hooks(target.old))
     return act.train(target.old.training)
-
-
-def _change_classes(index: ModelIndex, subclasses: dict[nn.Module, type]) -> None:
-    # A stored bound method, such as the forward that accelerate wraps, would stay unconverted.
-    for module in index.paths:
-        attributes = vars(module)
-        for name, value in attributes.items():
-            owner = value.__self__ if isinstance(value, MethodType) else None
-            if isinstance(owner, nn.Module) and owner in subclasses:
-                method_name = getattr(value, "__name__", "")
-                if value.__func__ is getattr(type(owner), method_name, None):
-                    attributes[name] = MethodType(getattr(subclasses[owner], method_name), owner)
-    for module, subclass in subclasses.items():
-        module.__class__ = subclass
 
 
 def _register_activations(index: ModelIndex, acts: dict[Target, TaLU]) -> None:

@@ -7,6 +7,7 @@ from torch import nn
 
 from .._torch_compat import get_children
 from .call_sites import ClassAnalysis
+from .subclass import get_origin
 
 type Predicate = Callable[[nn.Module], bool]
 
@@ -37,9 +38,11 @@ class ModelIndex:
         return f"model.{self.paths[module]}".rstrip(".") + f" ({type(module).__name__})"
 
     def get_analysis(self, module: nn.Module) -> ClassAnalysis:
-        if type(module) not in self._analyses:
-            self._analyses[type(module)] = ClassAnalysis(type(module))
-        return self._analyses[type(module)]
+        """Return the analysis of ``module``'s class as it was before any conversion."""
+        cls = get_origin(type(module))[0]
+        if cls not in self._analyses:
+            self._analyses[cls] = ClassAnalysis(cls)
+        return self._analyses[cls]
 
     def find_nearest(self, slot: Slot, predicate: Predicate) -> list[nn.Module]:
         """Return the nearest module that satisfies ``predicate``, for each use of ``slot``.

@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx, jit, nn
 from torch.nn.utils import parametrize
 
+from .._fusion.source import SourceError
 from .._torch_compat import get_children, get_offload_hook
 from ..modules import TaLU
 from .activations import (
@@ -23,7 +24,7 @@ from .activations import (
 )
 from .call_sites import CallSite, SkippedUse, find_helper_calls
 from .model_index import ModelIndex, Slot
-from .subclass import get_converted_class
+from .subclass import get_converted_class, get_origin
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 MAX_CONTAINER_DEPTH = 3
@@ -35,6 +36,7 @@ class Target:
 
     slots: list[Slot]
     inplace: bool
+    is_relu: bool
     old: nn.Module | None = None
 
 
@@ -104,12 +106,17 @@ class Plan:
         for slot in self._index.slots[module]:
             groups.setdefault(None if self._share_alpha else slot.parent, []).append(slot)
         inplace = bool(getattr(module, "inplace", False))
-        self.targets += [Target(slots, inplace, module) for slots in groups.values() or [[]]]
+        is_relu = type(module).forward is nn.ReLU.forward
+        self.targets += [
+            Target(slots, inplace, is_relu, module) for slots in groups.values() or [[]]
+        ]
 
     def _visit_code(self, module: nn.Module) -> None:
         """Plan for the activation functions that ``module`` calls or stores."""
         analysis = self._index.get_analysis(module)
-        sites = [site for site in analysis.sites if self._is_requested(site.module_class)]
+        converted_names = get_origin(type(module))[1]
+        candidates = [site for site in analysis.sites if site.name not in converted_names]
+        sites = [site for site in candidates if self._is_requested(site.module_class)]
         for use in analysis.skipped:
             if use.is_error and self._is_requested(use.module_class):
                 raise self._make_error(module, f"in {use.location}, {use.reason}")
@@ -118,7 +125,7 @@ class Plan:
             return
         if sites:
             self._add_call_targets(module, sites)
-        for site in analysis.sites:
+        for site in candidates:
             if not self._is_requested(site.module_class):
                 location = f"{site.method.owner.__name__}.{site.method.name}"
                 self._add_remaining_call(site.module_class, location)
@@ -138,13 +145,14 @@ class Plan:
         for site in sites:
             if hasattr(module, site.name):
                 raise self._make_error(module, f"it already has an attribute {site.name!r}")
-            self.targets.append(Target([Slot(module, site.name)], site.inplace is True))
+            is_relu = site.module_class is nn.ReLU
+            self.targets.append(Target([Slot(module, site.name)], site.inplace is True, is_relu))
         cls = type(module)
         if cls not in self._classes:
             try:
                 self._classes[cls] = get_converted_class(cls, tuple(site.name for site in sites))
-            except Exception as error:  # A metaclass or __init_subclass__ may raise anything.
-                raise self._make_error(module, f"subclassing it failed: {error}") from error
+            except (SourceError, TypeError) as error:  # TypeError: the class cannot be a base.
+                raise self._make_error(module, str(error)) from error
         self.subclasses[module] = self._classes[cls]
 
     def _visit_attributes(self, module: nn.Module) -> Iterator[SkippedUse]:
@@ -167,7 +175,9 @@ class Plan:
                     yield SkippedUse(cls, location, "it is called with more than the input")
                 elif self._is_requested(cls):
                     self._check_new_children(module)
-                    self.targets.append(Target([Slot(module, name)], activation.inplace))
+                    self.targets.append(
+                        Target([Slot(module, name)], activation.inplace, cls is nn.ReLU)
+                    )
                 else:
                     self._add_remaining_call(cls, location)
                 continue

@@ -8,20 +8,23 @@ resolution order, so ``super()`` reaches the converted methods too:
 """
 
 import ast
-import copyreg
-import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from types import MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._fusion.decorators import replace_unwrapped
 from .._fusion.source import Method, SourceError, compile_function
 from .call_sites import CallSite, ClassAnalysis, ParsedFunction
+from .metaclass import REDUCE_VALUE, make_subclass
+from .reload_guard import GUARD, ReloadGuard, get_codes
 
-_ORIGIN = "_talu_origin"  # The class attribute that holds the arguments of `get_converted_class`.
 _HELPER = "_talu_call_activation"
+_FUNCTIONS = "_talu_functions"  # The class attribute that holds each method, by `_get_key`.
 
 _classes: WeakValueDictionary[object, type] = WeakValueDictionary()
 
@@ -29,26 +32,52 @@ _classes: WeakValueDictionary[object, type] = WeakValueDictionary()
 def get_converted_class(cls: type, site_names: tuple[str, ...]) -> type:
     """Return the subclass of ``cls`` in which each named call site calls the child of that name.
 
-    Pickles refer to this function, so never move or rename it.
+    If ``cls`` is such a subclass, its sites stay converted. Pickles refer to this function, so
+    never move or rename it.
     """
+    cls, converted_names = get_origin(cls)
+    site_names = (*converted_names, *site_names)
     analysis = ClassAnalysis(cls)
     module_classes = {site.module_class for site in analysis.sites if site.name in site_names}
     sites = [site for site in analysis.sites if site.module_class in module_classes]
     if {site.name for site in sites} != set(site_names):
         raise SourceError(
             f"{cls.__qualname__} was converted with the call sites {list(site_names)}, but its "
-            "source is unavailable or has changed since"
+            "source is unavailable or has changed since. Convert a new instance"
         )
-    key = (cls, site_names, *analysis.methods)
+    # The guards compare code objects by identity, and keep them alive.
+    code_ids = [id(code) for each in analysis.methods for code in get_codes(each.function)]
+    key = (cls, site_names, *analysis.methods, *code_ids)
     converted = _classes.get(key)
     if converted is None:
         namespaces = _compile_methods(cls, analysis, sites)
-        metaclass = _get_metaclass(type(cls))
+        for owner, namespace in namespaces.items():
+            arguments = (owner, site_names if owner is cls else ())
+            namespace[REDUCE_VALUE] = (get_converted_class, arguments)
         owners = [base for base in cls.__mro__[1:] if base in namespaces]
-        bases = [_make_subclass(metaclass, (owner,), namespaces[owner]) for owner in owners]
-        namespace = namespaces[cls] | {_ORIGIN: (cls, site_names)}
-        converted = _classes[key] = _make_subclass(metaclass, (cls, *bases), namespace)
+        bases = [make_subclass(type(cls), (owner,), namespaces[owner]) for owner in owners]
+        converted = _classes[key] = make_subclass(type(cls), (cls, *bases), namespaces[cls])
     return converted
+
+
+def get_origin(cls: type) -> tuple[type, tuple[str, ...]]:
+    """Return the arguments for which `get_converted_class` returns ``cls``, or ``cls`` itself."""
+    return vars(cls)[REDUCE_VALUE][1] if REDUCE_VALUE in vars(cls) else (cls, ())
+
+
+def change_classes(subclasses: Mapping[nn.Module, type], modules: Iterable[nn.Module]) -> None:
+    """Give each key of ``subclasses`` its class, and rebind its methods that ``modules`` store."""
+    # A stored bound method, such as the forward that accelerate wraps, would stay unconverted.
+    for module in modules:
+        attributes = vars(module)
+        for name, value in attributes.items():
+            owner = value.__self__ if isinstance(value, MethodType) else None
+            if isinstance(owner, nn.Module) and owner in subclasses:
+                method_name = getattr(value, "__name__", "")
+                if value.__func__ is getattr(type(owner), method_name, None):
+                    attributes[name] = MethodType(getattr(subclasses[owner], method_name), owner)
+    for module, subclass in subclasses.items():
+        module.__class__ = subclass
 
 
 def _compile_methods(
@@ -68,14 +97,36 @@ def _compile_methods(
     namespaces: dict[type, dict[str, Any]] = {cls: {}}
     for method in changed:
         parsed = analysis.parsed[method]
-        compiled = compile_function(parsed.tree, parsed.function, {_HELPER: _call_activation})
+        guard = ReloadGuard(method.function, partial(_reload_method, _get_key(method)))
+        guard.insert_into(parsed)
+        constants = {_HELPER: _call_activation, GUARD: guard}
+        compiled = compile_function(parsed.tree, parsed.function, constants)
         functions[method] = replace_unwrapped(method.function, compiled)
         for owner in cls.__mro__:
             for name, value in vars(owner).items():
                 if value is method.function:
                     namespaces.setdefault(owner, {})[name] = functions[method]
     namespaces[cls] |= {alias: functions[method] for alias, method in aliases.items()}
+    namespaces[cls][_FUNCTIONS] = {_get_key(each): functions[each] for each in functions}
     return namespaces
+
+
+def _get_key(method: Method) -> str:
+    return f"{method.owner.__module__}.{method.owner.__qualname__}.{method.name}"
+
+
+def _reload_method(key: str, module: nn.Module) -> Callable[..., Any]:
+    """Convert the edited class of ``module``, and return the method that has ``key``."""
+    old = next(cls for cls in type(module).__mro__ if _FUNCTIONS in vars(cls))
+    cls, site_names = get_origin(old)
+    # A full reload defines a new class, and moves only the direct instances of `cls` to it.
+    latest: Any = sys.modules.get(cls.__module__)
+    for name in cls.__qualname__.split("."):
+        latest = getattr(latest, name, None)
+    converted = get_converted_class(latest if isinstance(latest, type) else cls, site_names)
+    if type(module) is old:
+        change_classes({module: converted}, [module])
+    return vars(converted)[_FUNCTIONS][key]
 
 
 def _rewrite_site(site: CallSite, parsed: ParsedFunction) -> None:
@@ -109,33 +160,3 @@ def _make_self_attribute(parsed: ParsedFunction, name: str, location: ast.AST) -
 def _call_activation(act: Callable[[Tensor], Tensor], input: Tensor, inplace: bool) -> Tensor:
     """A call site whose ``inplace`` argument is known only at run time."""
     return input.copy_(act(input.clone())) if inplace else act(input)
-
-
-def _make_subclass(metaclass: type, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
-    cls = bases[0]
-    identity = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    identity["__firstlineno__"] = vars(cls).get("__firstlineno__")  # For inspect.getsource.
-    return metaclass(cls.__name__, bases, identity | namespace)
-
-
-class _ConvertedClass(type):
-    """The metaclass of the subclasses. It lets them pickle, whatever their instances do."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        # `type(module)(...)` would lack the TaLU children, so it builds an unconverted module.
-        if _ORIGIN in vars(cls):
-            return vars(cls)[_ORIGIN][0](*args, **kwargs)
-        return super().__call__(*args, **kwargs)
-
-
-@functools.cache
-def _get_metaclass(base: type) -> type:
-    if issubclass(base, _ConvertedClass):
-        return base
-    metaclass = type(_ConvertedClass.__name__, (_ConvertedClass, base), {})
-    copyreg.pickle(metaclass, _reduce_class)
-    return metaclass
-
-
-def _reduce_class(cls: Any) -> Any:
-    return (get_converted_class, vars(cls)[_ORIGIN]) if _ORIGIN in vars(cls) else cls.__qualname__

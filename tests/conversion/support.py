@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -12,8 +13,12 @@ from talu_cuda import TaLU, convert
 
 over_copy_functions = pytest.mark.parametrize(
     "copy_model",
-    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))],
-    ids=["deepcopy", "pickle"],
+    [
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: pickle.loads(cloudpickle.dumps(model)),
+    ],
+    ids=["deepcopy", "pickle", "cloudpickle"],
 )
 
 

@@ -10,6 +10,8 @@ from functools import partial
 
 import pytest
 import torch
+from beartype import beartype
+from jaxtyping import Float, TypeCheckError, jaxtyped
 from torch import fx, nn, relu
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
@@ -240,6 +242,66 @@ def test_original_class_is_unchanged_and_shared_by_instances():
         assert type(fresh) is Base and fresh(x).min() == 0
 
 
+class Generic[T](nn.Module):
+    pass
+
+
+@pytest.mark.parametrize("root", [nn.Module, Generic], ids=["plain", "generic"])
+def test_registries_of_subclasses_are_untouched(root):
+    registrations = []
+
+    class Registering(abc.ABCMeta):
+        def __new__(mcs, name, bases, namespace, **kwargs):
+            cls = super().__new__(mcs, name, bases, namespace, **kwargs)
+            registrations.append(cls)
+            return cls
+
+        def __init__(cls, *args, **kwargs):
+            registrations.append(cls)
+
+    class Registered(root, metaclass=Registering):
+        def __init_subclass__(cls, *, key):
+            registrations.append(cls)
+
+    class Small(Registered, key="small"):
+        def forward(self, x):
+            return F.relu(x)
+
+    class Large(Small, key="large"):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    expected = list(registrations), [set(vars(cls)) for cls in Large.__mro__]
+    model = convert_and_check(Large())
+    assert (registrations, [set(vars(cls)) for cls in Large.__mro__]) == expected
+    assert isinstance(model, Small) and not isinstance(Large(), type(model))
+    # `__subclasses__` lists the converted classes, and each builds its original.
+    assert {type(cls()) for cls in Small.__subclasses__()} == {Small, Large}
+
+
+def test_converted_module_may_be_parametrized():
+    model, x = convert_and_check(Base()), torch.randn(8, 4)
+    model.scale, expected = nn.Parameter(torch.ones(1)), model(x)
+    parametrize.register_parametrization(model, "scale", nn.Identity())
+    assert torch.equal(model(x), expected)
+
+
+Features = Float[torch.Tensor, "batch 4"]
+
+
+class TypeChecked(nn.Module):
+    @jaxtyped(typechecker=beartype)
+    def forward(self, x: Features) -> Features:
+        return F.relu(x) * 2
+
+
+def test_type_checked_forward_is_converted_and_still_checked():
+    model = convert_and_check(TypeChecked())
+    with pytest.raises(TypeCheckError):
+        model(torch.ones(2, 3))
+    assert TypeChecked()(-torch.ones(2, 4)).min() == 0
+
+
 class Mixed(nn.Module):
     def forward(self, x):
         return F.leaky_relu(F.relu(x) * 2, 0.1, True) + F.gelu(x, approximate="tanh")
@@ -288,6 +350,18 @@ class BasicBlock(nn.Module):
 class DerivedBlock(BasicBlock):
     def forward(self, x):
         return super().forward(x) * 2
+
+
+def test_fuse_continues_a_chain_into_a_converted_method():
+    class Model(BasicBlock):
+        def activate(self, x):
+            return F.relu(x)
+
+        def forward_features(self, x):
+            return self.activate(self.bn1(x))
+
+    report = fusion_report(fuse(convert_and_check(Model())), torch.randn(8, 4))
+    assert {site.activation for site in report.fused} == {"activate_relu_0", "forward_relu_0"}
 
 
 @over_copy_functions
@@ -385,9 +459,10 @@ class ShadowsSelf(nn.Module):
         return (lambda self: F.relu(self))(x)
 
 
-class Final(Base):
-    def __init_subclass__(cls):
-        raise RuntimeError("Final is final")
+class Beartyped(nn.Module):
+    @beartype
+    def forward(self, x: torch.Tensor):
+        return F.relu(x)
 
 
 def set_attribute(module, name, value):
@@ -402,8 +477,8 @@ def set_attribute(module, name, value):
         (IteratesChildren, "IteratesChildren iterates its children"),
         (IteratesGrandchildren, "IteratesGrandchildren iterates its children"),
         (Starred, r"\*args"),
+        (Beartyped, "the decorator of Beartyped.forward holds it in"),
         (ShadowsSelf, "assigns that name again"),
-        (Final, "Final is final"),
         (lambda: set_attribute(Base(), "forward_relu_0", 1), "already has an attribute"),
         (lambda: set_attribute(Base(), "forward", torch.neg), "replaced on the instance"),
         (lambda: fx.symbolic_trace(Base()), "its class is generated"),
