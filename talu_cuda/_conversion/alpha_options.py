@@ -6,18 +6,11 @@ import torch
 from torch import nn
 
 from .._torch_compat import get_offload_hook
+from .channels import CONVOLUTIONS
 from .model_index import ModelIndex, Predicate, Slot
 from .plan import Target
 
-_LAYERS = (
-    nn.Linear,
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
+_LAYERS = (nn.Linear, *CONVOLUTIONS)
 _NOT_LAYERS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 

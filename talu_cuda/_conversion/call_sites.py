@@ -33,8 +33,12 @@ class CallSite(NamedTuple):
     module_class: ModuleClass
     method: Method
     node: ast.Call
-    input: ast.expr
+    arguments: dict[str, ast.expr]
     inplace: bool | ast.expr
+
+    @property
+    def input(self) -> ast.expr:
+        return self.arguments["input"]
 
 
 class SkippedUse(NamedTuple):
@@ -43,7 +47,8 @@ class SkippedUse(NamedTuple):
     module_class: ModuleClass
     location: str
     reason: str
-    is_error: bool = False  # Whether `functional=True` raises, instead of warning.
+    # The name that its TaLU would have. For a call, `functional=True` then raises.
+    site_name: str = ""
 
 
 class ParsedFunction:
@@ -141,7 +146,7 @@ class ClassAnalysis:
         helpers = [helper for function in reached for helper in _find_helpers(function)]
         self.skipped += find_helper_calls(helpers, {function.__qualname__ for function in reached})
         reason = "forward does not call it as a method of self"
-        for function in _get_class_functions(cls):
+        for function in get_class_functions(cls):
             if function not in reached:
                 self.skipped += _list_calls(function, reason)
 
@@ -150,8 +155,9 @@ class ClassAnalysis:
         try:
             parsed = self.parsed[method] = ParsedFunction(method.function)
         except SourceError as error:
-            calls = _scan_bytecode(inspect.unwrap(method.function))
-            self.skipped += [SkippedUse(cls, location, str(error), True) for cls in calls]
+            for cls in _scan_bytecode(inspect.unwrap(method.function)):
+                name = self._allocate_site_name(method, cls)
+                self.skipped.append(SkippedUse(cls, location, str(error), name))
             return
         references = self._references[method] = []
         # The nodes whose values are called, compared or indexed, not passed on.
@@ -190,9 +196,7 @@ class ClassAnalysis:
         location: str,
     ) -> None:
         parsed, cls = self.parsed[method], activation.module_class
-        prefix = f"{method.name.strip('_')}_{FUNCTION_NAMES[cls]}"
-        name = f"{prefix}_{self._site_counts[prefix]}"
-        self._site_counts[prefix] += 1
+        name = self._allocate_site_name(method, cls)
         bound = _bind_arguments(parsed, node, arguments)
         if bound is None:
             reason = f"the call on line {node.lineno} has *args, **kwargs, out= or no input"
@@ -201,10 +205,15 @@ class ClassAnalysis:
         else:
             flag = bound.get("inplace", ast.Constant(activation.inplace))
             inplace = bool(flag.value) if isinstance(flag, ast.Constant) else flag
-            self.sites.append(CallSite(name, cls, method, node, bound["input"], inplace))
+            self.sites.append(CallSite(name, cls, method, node, bound, inplace))
             self._references[method].append(name)
             return
-        self.skipped.append(SkippedUse(cls, location, reason, is_error=True))
+        self.skipped.append(SkippedUse(cls, location, reason, name))
+
+    def _allocate_site_name(self, method: Method, cls: ModuleClass) -> str:
+        prefix = f"{method.name.strip('_')}_{FUNCTION_NAMES[cls]}"
+        self._site_counts[prefix] += 1
+        return f"{prefix}_{self._site_counts[prefix] - 1}"
 
     def _append_references(self, method: Method) -> None:
         for name in self._references.pop(method):
@@ -251,7 +260,7 @@ def _name_arguments(
 
 
 def _list_calls(function: FunctionType, reason: str) -> list[SkippedUse]:
-    names = _get_names(function.__code__)
+    names = get_code_names(function.__code__)
     if _CANDIDATE_NAMES.isdisjoint(names) and not any(
         identify_activation(_get_nonlocal(function, name)) for name in names
     ):
@@ -295,7 +304,7 @@ def _iterate_loads(function: FunctionType) -> Iterator[tuple[Any, dis.Instructio
             yield value, instruction
 
 
-def _get_class_functions(cls: type) -> list[FunctionType]:
+def get_class_functions(cls: type) -> list[FunctionType]:
     """Return the methods, static methods, class methods and property getters of ``cls``."""
     bases = [base for base in reversed(cls.__mro__) if base not in nn.Module.__mro__]
     members = {name: value for base in bases for name, value in vars(base).items()}
@@ -344,7 +353,8 @@ def _resolve_lazy_import(value: Any) -> Any:
     return value.resolve() if is_lazy else value
 
 
-def _get_names(code: CodeType) -> list[str]:
+def get_code_names(code: CodeType) -> list[str]:
+    """Return the global, free and attribute names that ``code`` and its nested functions use."""
     names = (name for each in _walk_code(code) for name in each.co_names)
     return list(dict.fromkeys([*code.co_freevars, *names]))
 

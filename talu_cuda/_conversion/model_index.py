@@ -37,6 +37,19 @@ class ModelIndex:
         """Return a name for messages, such as ``model.layer1.0 (BasicBlock)``."""
         return f"model.{self.paths[module]}".rstrip(".") + f" ({type(module).__name__})"
 
+    def get_names(self, slots: list[Slot], visited: tuple[nn.Module, ...] = ()) -> list[str]:
+        """Return every qualified name of ``slots``. The root has no slot, and the name ``""``."""
+        return (
+            [
+                f"{prefix}.{name}".removeprefix(".")
+                for parent, name in slots
+                if parent not in visited
+                for prefix in self.get_names(self.slots[parent], (*visited, parent))
+            ]
+            if slots
+            else [""]
+        )
+
     def get_analysis(self, module: nn.Module) -> ClassAnalysis:
         """Return the analysis of ``module``'s class as it was before any conversion."""
         cls = get_origin(type(module))[0]

@@ -1,13 +1,13 @@
 """Decide what `convert` replaces and what remains, without changing the model."""
 
 import inspect
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import fx, jit, nn
+from torch import Tensor, fx, jit, nn
 from torch.nn.utils import parametrize
 
 from .._fusion.source import SourceError
@@ -23,21 +23,47 @@ from .activations import (
     is_activation_module,
 )
 from .call_sites import CallSite, SkippedUse, find_helper_calls
+from .matching import evaluate_call
 from .model_index import ModelIndex, Slot
+from .selection import Selection
 from .subclass import get_converted_class, get_origin
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_CLAMPS = (nn.ReLU, nn.ReLU6)
 MAX_CONTAINER_DEPTH = 3
 
 
 @dataclass(eq=False)
 class Target:
-    """One new TaLU: where it is registered, and the module that it replaces, if any."""
+    """One new TaLU.
+
+    Attributes:
+        slots: where it is registered.
+        activation: the module that it replaces, or a function that computes the replaced call.
+        module_class: that module's class, or the one that corresponds to the call.
+    """
 
     slots: list[Slot]
+    activation: Callable[[Tensor], Tensor]
+    module_class: ModuleClass
     inplace: bool
-    is_relu: bool
-    old: nn.Module | None = None
+
+    @property
+    def old(self) -> nn.Module | None:
+        return self.activation if isinstance(self.activation, nn.Module) else None
+
+    @property
+    def is_relu(self) -> bool:
+        return self.module_class.forward is nn.ReLU.forward
+
+
+class _Remaining(NamedTuple):
+    """One line of the warning."""
+
+    description: str
+    advice: str
+    is_gate: bool
+    may_be_clamp: bool = False
 
 
 class Plan:
@@ -49,29 +75,33 @@ class Plan:
     """
 
     def __init__(
-        self, index: ModelIndex, types: tuple[ModuleClass, ...], functional: bool, share_alpha: bool
+        self, index: ModelIndex, selection: Selection, functional: bool, share_alpha: bool
     ) -> None:
         self.targets: list[Target] = []
         self.subclasses: dict[nn.Module, type] = {}
-        self._index, self._types = index, types
+        self._index, self._selection, self._types = index, selection, selection.types
         self._functional, self._share_alpha = functional, share_alpha
-        self._classes: dict[type, type] = {}
-        # By description, advice, and whether the activation is a gate.
-        self._remaining: Counter[tuple[str, str, bool]] = Counter()
+        self._get_converted_class = cache(get_converted_class)
+        self._remaining: dict[_Remaining, list[str]] = {}  # The name of each occurrence.
         # fuse, accelerate and torch.compile store wrappers of these methods in attributes.
         analyses = set(map(index.get_analysis, index.paths))
         self._method_names = {m.function.__qualname__ for each in analyses for m in each.methods}
         self._visited: set[nn.Module] = set()
         self._visit_module(next(iter(index.paths)))
+        selection.require_matches()
         self._check_offloading()
 
     def describe_remaining(self) -> list[str]:
         """Return a line for each kind of activation that remains, with its count."""
         return [
-            f"{count} x {description}: {advice}"
-            for (description, advice, is_gate), count in self._remaining.items()
-            if not (is_gate and self.targets)
+            f"{len(names)} x {kind.description}: {kind.advice}"
+            + (f". A call may be a clamp: keep it with exclude={names[0]!r}" * kind.may_be_clamp)
+            for kind, names in self._remaining.items()
+            if not (kind.is_gate and self.targets)
         ]
+
+    def _is_selected(self, slots: list[Slot], is_requested: bool = True) -> bool:
+        return self._selection.is_selected(self._index.get_names(slots), is_requested)
 
     def _visit_module(self, module: nn.Module) -> None:
         if module in self._visited or isinstance(module, TaLU):
@@ -79,15 +109,15 @@ class Plan:
         self._visited.add(module)
         if self._matches_types(module):
             self._add_module_targets(module)
-        elif isinstance(module, jit.ScriptModule):
+            return
+        if isinstance(module, jit.ScriptModule):
             self._visit_script_module(module)
         elif isinstance(module, self._types) or get_builtin_class(module):
             self._add_remaining_module(module)
         else:
             self._visit_code(module)
-        if not self._matches_types(module):
-            for child in module.children():
-                self._visit_module(child)
+        for child in module.children():
+            self._visit_module(child)
 
     def _matches_types(self, module: nn.Module) -> bool:
         return any(
@@ -95,44 +125,50 @@ class Plan:
         ) and not has_patched_forward(module)
 
     def _add_module_targets(self, module: nn.Module) -> None:
+        groups: dict[nn.Module | None, list[Slot]] = {}
+        for slot in self._index.slots[module]:
+            if self._is_selected([slot]):
+                groups.setdefault(None if self._share_alpha else slot.parent, []).append(slot)
+        if not self._index.slots[module] and self._is_selected([]):
+            groups[None] = []  # The model is itself an activation.
         state = next(chain(module.named_parameters(), module.named_buffers()), None)
-        if state is not None and not is_activation_module(module):
+        if groups and state is not None and not is_activation_module(module):
             raise ValueError(
                 f"convert: types matches {self._index.describe_module(module)}, which is not just "
                 f"an activation: replacing it would delete {state[0]!r}. Name the class of the "
                 "activation inside it"
             )
-        groups: dict[nn.Module | None, list[Slot]] = {}
-        for slot in self._index.slots[module]:
-            groups.setdefault(None if self._share_alpha else slot.parent, []).append(slot)
         inplace = bool(getattr(module, "inplace", False))
-        is_relu = type(module).forward is nn.ReLU.forward
-        self.targets += [
-            Target(slots, inplace, is_relu, module) for slots in groups.values() or [[]]
-        ]
+        self.targets += [Target(slots, module, type(module), inplace) for slots in groups.values()]
 
     def _visit_code(self, module: nn.Module) -> None:
         """Plan for the activation functions that ``module`` calls or stores."""
         analysis = self._index.get_analysis(module)
         converted_names = get_origin(type(module))[1]
-        candidates = [site for site in analysis.sites if site.name not in converted_names]
-        sites = [site for site in candidates if self._is_requested(site.module_class)]
+        sites = [site for site in analysis.sites if site.name not in converted_names]
+        requested = [site for site in sites if self._is_requested(site.module_class)]
         for use in analysis.skipped:
-            if use.is_error and self._is_requested(use.module_class):
+            is_error = use.site_name and self._is_requested(use.module_class)
+            if is_error and self._is_selected([Slot(module, use.site_name)]):
                 raise self._make_error(module, f"in {use.location}, {use.reason}")
-        if is_activation_module(module) and not sites:
+        if is_activation_module(module) and not requested:
             self._add_remaining_module(module)  # Its calls are its implementation.
             return
-        if sites:
-            self._add_call_targets(module, sites)
-        for site in candidates:
+        self._add_call_targets(module, requested)
+        for site in sites:
             if not self._is_requested(site.module_class):
                 location = f"{site.method.owner.__name__}.{site.method.name}"
-                self._add_remaining_call(site.module_class, location)
+                self._add_remaining_call(
+                    module, SkippedUse(site.module_class, location, "", site.name)
+                )
         for use in [*analysis.skipped, *self._visit_attributes(module)]:
-            self._add_remaining_call(use.module_class, use.location, use.reason)
+            self._add_remaining_call(module, use)
 
-    def _add_call_targets(self, module: nn.Module, sites: list[CallSite]) -> None:
+    def _add_call_targets(self, module: nn.Module, requested: list[CallSite]) -> None:
+        self._selection.called_classes.update(site.module_class for site in requested)
+        sites = [site for site in requested if self._is_selected([Slot(module, site.name)])]
+        if not sites:
+            return
         self._check_new_children(module)
         if has_patched_forward(module):
             raise self._make_error(
@@ -145,15 +181,15 @@ class Plan:
         for site in sites:
             if hasattr(module, site.name):
                 raise self._make_error(module, f"it already has an attribute {site.name!r}")
-            is_relu = site.module_class is nn.ReLU
-            self.targets.append(Target([Slot(module, site.name)], site.inplace is True, is_relu))
-        cls = type(module)
-        if cls not in self._classes:
-            try:
-                self._classes[cls] = get_converted_class(cls, tuple(site.name for site in sites))
-            except (SourceError, TypeError) as error:  # TypeError: the class cannot be a base.
-                raise self._make_error(module, str(error)) from error
-        self.subclasses[module] = self._classes[cls]
+            parsed = self._index.get_analysis(module).parsed[site.method]
+            call, slots = partial(evaluate_call, site, parsed, module), [Slot(module, site.name)]
+            self.targets.append(Target(slots, call, site.module_class, site.inplace is True))
+        names = tuple(site.name for site in sites)
+        excluded_names = tuple(site.name for site in requested if site.name not in names)
+        try:
+            self.subclasses[module] = self._get_converted_class(type(module), names, excluded_names)
+        except (SourceError, TypeError) as error:  # TypeError: the class cannot be a base.
+            raise self._make_error(module, str(error)) from error
 
     def _visit_attributes(self, module: nn.Module) -> Iterator[SkippedUse]:
         """Plan for ``self.activation = F.relu``, and yield the stored functions that remain."""
@@ -171,15 +207,15 @@ class Plan:
                 cls = activation.module_class
                 if name in children and self._matches_types(children[name]):
                     continue  # Copying a TransformerDecoderLayer hides its module behind F.relu.
+                slots = [Slot(module, name)]
+                self._selection.called_classes.add(cls)
                 if name in analysis.non_unary_attributes:
-                    yield SkippedUse(cls, location, "it is called with more than the input")
-                elif self._is_requested(cls):
+                    yield SkippedUse(cls, location, "it is called with more than the input", name)
+                elif not self._is_requested(cls):
+                    yield SkippedUse(cls, location, "", name)
+                elif self._is_selected(slots):
                     self._check_new_children(module)
-                    self.targets.append(
-                        Target([Slot(module, name)], activation.inplace, cls is nn.ReLU)
-                    )
-                else:
-                    self._add_remaining_call(cls, location)
+                    self.targets.append(Target(slots, value, cls, activation.inplace))
                 continue
             for item in _iterate_items(value, MAX_CONTAINER_DEPTH):
                 if isinstance(item, nn.Module) and item in self._index.paths:
@@ -198,7 +234,9 @@ class Plan:
         for cls, name in FUNCTION_NAMES.items():
             if f".{name}(" in code or f".{name}_(" in code:
                 advice = "convert the model before scripting"
-                self._remaining[f"{name}() in TorchScript", advice, cls in GATES] += 1
+                self._selection.called_classes.add(cls)
+                kind = _Remaining(f"{name}() in TorchScript", advice, cls in GATES)
+                self._add_remaining([Slot(module, name)], kind)
 
     def _is_requested(self, module_class: ModuleClass) -> bool:
         return self._functional and module_class in self._types
@@ -212,14 +250,25 @@ class Plan:
         else:
             advice = f"add {'nn.' if type(module) is builtin_class else ''}{name} to types"
         is_gate = builtin_class in GATES and not isinstance(module, self._types)
-        self._remaining[name, advice, is_gate] += 1
+        self._add_remaining(self._index.slots[module], _Remaining(name, advice, is_gate))
 
-    def _add_remaining_call(self, cls: ModuleClass, location: str, reason: str = "") -> None:
+    def _add_remaining_call(self, module: nn.Module, use: SkippedUse) -> None:
+        cls, function_name = use.module_class, FUNCTION_NAMES[use.module_class]
+        self._selection.called_classes.add(cls)
         steps = [] if cls in self._types else [f"add nn.{cls.__name__} to types"]
         steps += [] if self._functional else ["pass functional=True"]
-        advice = f"use a child module instead ({reason})" if reason else " and ".join(steps)
-        is_gate = cls in GATES and cls not in self._types
-        self._remaining[f"{FUNCTION_NAMES[cls]}() in {location}", advice, is_gate] += 1
+        kind = _Remaining(
+            f"{function_name}() in {use.location}",
+            f"use a child module instead ({use.reason})" if use.reason else " and ".join(steps),
+            is_gate=cls in GATES and cls not in self._types,
+            # A function that is stored in an attribute is a configured activation.
+            may_be_clamp=cls in _CLAMPS and not use.reason and use.site_name not in vars(module),
+        )
+        self._add_remaining([Slot(module, use.site_name or function_name)], kind)
+
+    def _add_remaining(self, slots: list[Slot], kind: _Remaining) -> None:
+        if self._is_selected(slots, is_requested=False):
+            self._remaining.setdefault(kind, []).append(self._index.get_names(slots)[0])
 
     def _check_new_children(self, module: nn.Module) -> None:
         """Raise if a new child of ``module`` would run as one of its layers."""

@@ -29,30 +29,37 @@ _FUNCTIONS = "_talu_functions"  # The class attribute that holds each method, by
 _classes: WeakValueDictionary[object, type] = WeakValueDictionary()
 
 
-def get_converted_class(cls: type, site_names: tuple[str, ...]) -> type:
-    """Return the subclass of ``cls`` in which each named call site calls the child of that name.
+def get_converted_class(
+    cls: type, site_names: tuple[str, ...], excluded_names: tuple[str, ...] = ()
+) -> type:
+    """Return the subclass of ``cls`` in which each of ``site_names`` calls the child of that name.
 
     If ``cls`` is such a subclass, its sites stay converted. Pickles refer to this function, so
     never move or rename it.
+
+    Args:
+        excluded_names: the other calls of the same functions. Names are positional, so it takes
+            all of them to verify that the source still has the same sites.
     """
-    cls, converted_names = get_origin(cls)
-    site_names = (*converted_names, *site_names)
-    analysis = ClassAnalysis(cls)
-    module_classes = {site.module_class for site in analysis.sites if site.name in site_names}
-    sites = [site for site in analysis.sites if site.module_class in module_classes]
-    if {site.name for site in sites} != set(site_names):
+    cls, old_site_names, old_excluded_names = get_origin(cls)
+    site_names = (*old_site_names, *site_names)
+    excluded_names = tuple(sorted({*old_excluded_names, *excluded_names}.difference(site_names)))
+    analysis, names = ClassAnalysis(cls), {*site_names, *excluded_names}
+    module_classes = {site.module_class for site in analysis.sites if site.name in names}
+    if {site.name for site in analysis.sites if site.module_class in module_classes} != names:
         raise SourceError(
             f"{cls.__qualname__} was converted with the call sites {list(site_names)}, but its "
             "source is unavailable or has changed since. Convert a new instance"
         )
     # The guards compare code objects by identity, and keep them alive.
     code_ids = [id(code) for each in analysis.methods for code in get_codes(each.function)]
-    key = (cls, site_names, *analysis.methods, *code_ids)
+    key = (cls, site_names, excluded_names, *analysis.methods, *code_ids)
     converted = _classes.get(key)
     if converted is None:
+        sites = [site for site in analysis.sites if site.name in site_names]
         namespaces = _compile_methods(cls, analysis, sites)
         for owner, namespace in namespaces.items():
-            arguments = (owner, site_names if owner is cls else ())
+            arguments = (cls, site_names, excluded_names) if owner is cls else (owner, (), ())
             namespace[REDUCE_VALUE] = (get_converted_class, arguments)
         owners = [base for base in cls.__mro__[1:] if base in namespaces]
         bases = [make_subclass(type(cls), (owner,), namespaces[owner]) for owner in owners]
@@ -60,9 +67,9 @@ def get_converted_class(cls: type, site_names: tuple[str, ...]) -> type:
     return converted
 
 
-def get_origin(cls: type) -> tuple[type, tuple[str, ...]]:
+def get_origin(cls: type) -> tuple[type, tuple[str, ...], tuple[str, ...]]:
     """Return the arguments for which `get_converted_class` returns ``cls``, or ``cls`` itself."""
-    return vars(cls)[REDUCE_VALUE][1] if REDUCE_VALUE in vars(cls) else (cls, ())
+    return vars(cls)[REDUCE_VALUE][1] if REDUCE_VALUE in vars(cls) else (cls, (), ())
 
 
 def change_classes(subclasses: Mapping[nn.Module, type], modules: Iterable[nn.Module]) -> None:
@@ -118,12 +125,12 @@ def _get_key(method: Method) -> str:
 def _reload_method(key: str, module: nn.Module) -> Callable[..., Any]:
     """Convert the edited class of ``module``, and return the method that has ``key``."""
     old = next(cls for cls in type(module).__mro__ if _FUNCTIONS in vars(cls))
-    cls, site_names = get_origin(old)
+    cls, *names = get_origin(old)
     # A full reload defines a new class, and moves only the direct instances of `cls` to it.
     latest: Any = sys.modules.get(cls.__module__)
     for name in cls.__qualname__.split("."):
         latest = getattr(latest, name, None)
-    converted = get_converted_class(latest if isinstance(latest, type) else cls, site_names)
+    converted = get_converted_class(latest if isinstance(latest, type) else cls, *names)
     if type(module) is old:
         change_classes({module: converted}, [module])
     return vars(converted)[_FUNCTIONS][key]

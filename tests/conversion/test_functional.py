@@ -309,9 +309,8 @@ class Mixed(nn.Module):
 
 def test_types_selects_the_functions_and_conversions_add_up():
     model, x = Mixed(), torch.randn(8)
-    assert get_warning_lines(model, types=(nn.GELU, nn.LeakyReLU), functional=True)[1:] == [
-        "1 x relu() in Mixed.forward: add nn.ReLU to types"
-    ]
+    _, line = get_warning_lines(model, types=(nn.GELU, nn.LeakyReLU), functional=True)
+    assert line.startswith("1 x relu() in Mixed.forward: add nn.ReLU to types.")
     assert_close(model(x), compute_talu(x.relu() * 2) + compute_talu(x))
     model = pickle.loads(pickle.dumps(convert(model, functional=True)))
     assert_close(model(x), compute_talu(compute_talu(x) * 2) + compute_talu(x))
@@ -382,7 +381,7 @@ def test_convert_after_fuse_replaces_modules_but_rejects_calls():
     model.act, model.extra = TaLU(), nn.ReLU()
     fuse(model)
     assert_raises_without_mutation(model, ValueError, "Call convert before fuse", functional=True)
-    assert get_warning_lines(model)[1:] == [
+    assert [line.partition(". ")[0] for line in get_warning_lines(model)[1:]] == [
         "1 x relu() in BasicBlock.forward: pass functional=True",
         "1 x relu() in BasicBlock.forward_features: pass functional=True",
     ]

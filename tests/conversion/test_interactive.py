@@ -1,5 +1,6 @@
 """Converted models in a notebook: IPython's autoreload, and classes that __main__ defines."""
 
+import gc
 import importlib
 import os
 import subprocess
@@ -58,7 +59,9 @@ def notebook(request, tmp_path, monkeypatch):
         reloader.check()
         assert not reloader.failed
 
-    yield SimpleNamespace(module=module, edit=edit, mode=request.param)
+    gc.freeze()  # A full reload scans the heap for each class.
+    yield SimpleNamespace(module=module, edit=edit)
+    gc.unfreeze()
     del sys.modules[path.stem]
 
 

@@ -1,5 +1,6 @@
 """convert replaces the right modules, and rejects bad input without changing anything."""
 
+import re
 import warnings
 
 import pytest
@@ -185,18 +186,23 @@ def test_model_must_be_a_module(function, model, advice):
         ("types", (), TypeError),
         ("types", nn.ReLU(), TypeError),
         ("types", (torch.relu,), TypeError),
-        ("init", "1", TypeError),
+        ("init", "1", ValueError),
+        ("init", None, TypeError),
         ("init", float("nan"), ValueError),
         ("trainable", "no", TypeError),
         ("dtype", "float32", TypeError),
         ("dtype", torch.int32, TypeError),
         ("functional", None, TypeError),
         ("share_alpha", 0, TypeError),
+        ("per_channel", 1, TypeError),
+        ("include", nn.ReLU, TypeError),
+        ("exclude", ["0", 1], TypeError),
     ],
 )
 @pytest.mark.parametrize("layer", [nn.ReLU(), nn.Identity()], ids=["match", "no match"])
 def test_bad_option_changes_nothing(layer, name, value, error):
-    assert_raises_without_mutation(nn.Sequential(layer), error, f"{name} must", **{name: value})
+    message = f"{name} must.*{re.escape(str(value))}"
+    assert_raises_without_mutation(nn.Sequential(layer), error, message, **{name: value})
 
 
 def test_warning_raised_as_an_error_changes_nothing():

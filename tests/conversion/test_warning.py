@@ -32,7 +32,8 @@ def test_lists_modules_and_calls_with_counts_and_arguments():
         "6 x relu() in TransformerEncoderLayer.activation: pass functional=True",
         "2 x SiLU: add nn.SiLU to types",
         "1 x QuickGELU: add QuickGELU to types",
-        "4 x relu() in GatedBlock.forward: pass functional=True",
+        "4 x relu() in GatedBlock.forward: pass functional=True. A call may be a clamp: keep it "
+        "with exclude='5.forward_relu_0'",
         "2 x gelu() in GatedBlock.forward: add nn.GELU to types and pass functional=True",
     ]
 

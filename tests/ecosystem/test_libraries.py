@@ -19,7 +19,7 @@ from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
 from talu_cuda import BatchNormTaLU2d, TaLU, convert, fuse
 
-from ..conversion.support import ReluAsTalu, assert_raises_without_mutation
+from ..conversion.support import ReluAsTalu, assert_raises_without_mutation, get_warning_lines
 from .models import assert_close, make_images, make_oracle, randomize_parameters, run_training_step
 
 
@@ -103,6 +103,49 @@ def test_torchvision_functional_relu_is_converted(name):
         expected = model(x)
     assert_close(convert(model, init=0.5, functional=True)(x), expected)
     assert len(get_instances(model, TaLU)) == talu_count
+
+
+def test_torchvision_fcos_keeps_its_clamp_by_following_the_warning():
+    def build():
+        return torchvision.models.detection.fcos.FCOSHead(32, 1, 2, num_convs=1)
+
+    _, line = get_warning_lines(build())
+    name = line.partition("may be a clamp: keep it with exclude=")[2].strip("'")
+    assert name == "regression_head.forward_relu_0"
+    features = [torch.randn(2, 32, 4, 4)]
+    assert convert(build(), functional=True)(features)["bbox_regression"].min() < 0
+    assert convert(build(), functional=True, exclude=name)(features)["bbox_regression"].min() == 0
+
+
+TINY = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+PER_CHANNEL_MODELS = {
+    "Llama": (
+        lambda: transformers.LlamaModel(transformers.LlamaConfig(**TINY, intermediate_size=12)),
+        "SiLUActivation",
+        [(12, -1)],
+    ),
+    "GPT-2": (
+        lambda: transformers.GPT2Model(transformers.GPT2Config(**TINY)),
+        "NewGELUActivation",
+        [(32, -1)],
+    ),
+    "ResNet": (lambda: torchvision.models.resnet.BasicBlock(3, 3), "ReLU", [(3, 1)]),
+    "GoogLeNet": (
+        lambda: GoogLeNetBlock(3, 2, 3, 4, 5, 6, 7),
+        "ReLU",
+        [(n, 1) for n in range(2, 8)],
+    ),
+    "timm": (lambda: timm.layers.ConvNormAct(3, 5, 3, 2, padding="same"), "ReLU", [(5, 1)]),
+}
+
+
+@pytest.mark.filterwarnings("error:convert")
+@pytest.mark.parametrize("name", PER_CHANNEL_MODELS)
+def test_per_channel_follows_the_producing_layer(name):
+    build, types, expected = PER_CHANNEL_MODELS[name]
+    options = {"types": types, "init": "match", "functional": True, "per_channel": True}
+    model = convert(build(), **options)
+    assert [(act.num_parameters, act.dim) for act in get_instances(model, TaLU)] == expected
 
 
 def test_timm_norm_with_an_activation_is_converted_and_never_deleted():
