@@ -91,7 +91,7 @@ def convert(
 
     change_classes(plan.subclasses, index.paths)
     register_activations(index, acts)
-    return next((act for target, act in acts.items() if target.old is model), model)
+    return next((act for target, act in acts.items() if target.replaced_module is model), model)
 
 
 def get_parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:

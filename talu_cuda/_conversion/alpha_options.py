@@ -30,8 +30,9 @@ def infer_device_and_dtype(
     index: ModelIndex, target: Target
 ) -> tuple[torch.device | None, torch.dtype]:
     """Return the device on which the nearest layer runs, and its dtype or float32 if wider."""
-    if target.old is not None and _has_parameters(target.old):  # Such as nn.PReLU.
-        return _get_device_and_dtype(target.old)
+    replaced = target.replaced_module
+    if replaced is not None and _has_parameters(replaced):  # Such as nn.PReLU.
+        return _get_device_and_dtype(replaced)
     options: dict[nn.Module, tuple[torch.device, torch.dtype]] = {}
     for slot in target.slots:
         if modules := _find_nearest(index, [slot], _has_parameters, _has_buffers):

@@ -54,14 +54,14 @@ class TaLUFactory:
         act._replaces_relu = target.is_relu
         if self._trainable is None:
             act.alpha.requires_grad_(infer_requires_grad(self._index, target))
-        if target.old is None:
+        if target.replaced_module is None:
             return act.train(target.slots[0].parent.training)
         # Sharing the registries, not copying them, keeps the hooks' handles working.
-        vars(act).update(get_call_hooks(target.old))
-        return act.train(target.old.training)
+        vars(act).update(get_call_hooks(target.replaced_module))
+        return act.train(target.replaced_module.training)
 
     def describe_single_alphas(self) -> list[str]:
-        """Return the lines of the warning about the sites that ``per_channel`` could not serve."""
+        """Return the lines of the warning about the sites that keep a single alpha."""
         return [
             f"These keep one alpha, since {reason}: {', '.join(names)}"
             for reason, names in self._single_alphas.items()
@@ -70,8 +70,8 @@ class TaLUFactory:
     def _get_channels(self, target: Target) -> Channels:
         if self._inputs is None:
             return _SINGLE_ALPHA
-        if isinstance(target.old, nn.PReLU) and target.old.num_parameters > 1:
-            return Channels(target.old.num_parameters, 1)
+        if isinstance(target.activation, nn.PReLU) and target.activation.num_parameters > 1:
+            return Channels(target.activation.num_parameters, 1)
         inputs = {value for slot in target.slots for value in self._inputs.get(slot, [None])}
         known = [value for value in inputs if value]
         if len(known) == len(inputs) == 1:

@@ -1,4 +1,4 @@
-"""Create a subclass that stands in for its first base: same name, and no registration."""
+"""Create a subclass with the name of its first base, without running the base's hooks."""
 
 import abc
 import copyreg

@@ -49,7 +49,7 @@ class Target:
     inplace: bool
 
     @property
-    def old(self) -> nn.Module | None:
+    def replaced_module(self) -> nn.Module | None:
         return self.activation if isinstance(self.activation, nn.Module) else None
 
     @property

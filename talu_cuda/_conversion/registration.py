@@ -1,4 +1,4 @@
-"""Register the new TaLUs, and close the routes to the activations that they replace."""
+"""Register the new TaLUs, and update every other reference to the replaced activations."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -19,9 +19,9 @@ def register_activations(index: ModelIndex, acts: dict[Target, TaLU]) -> None:
         for parent, name in target.slots:
             vars(parent).pop(name, None)
             get_children(parent)[name] = act
-            if target.old is not None:
-                replacements.setdefault(target.old, act)
-                by_parent.setdefault(parent, {})[target.old] = act
+            if target.replaced_module is not None:
+                replacements.setdefault(target.replaced_module, act)
+                by_parent.setdefault(parent, {})[target.replaced_module] = act
     # An alias in an ordinary attribute, such as `self.steps = [self.conv, self.relu]`.
     for module in index.paths:
         kept = {child: child for child in module.children()}  # `exclude` may keep a shared one.
@@ -45,7 +45,7 @@ def _substitute_aliases(value: Any, replacements: Mapping[nn.Module, nn.Module],
 
 
 def _disable_transformer_fast_paths(module: nn.Module) -> None:
-    """Close the routes by which torch's transformer layers would still run ReLU."""
+    """Disable the code paths on which torch's transformer layers would still run ReLU."""
     activation = dict(get_children(module).items()).get("activation")  # TorchScript's is no dict.
     if isinstance(module, nn.TransformerEncoderLayer) and isinstance(activation, TaLU):
         module.activation_relu_or_gelu = 0

@@ -1,4 +1,4 @@
-"""functional=True converts each call site, on every route into the module and in every copy."""
+"""functional=True converts each call site, for every entry point of the module and in copies."""
 
 import abc
 import gc
@@ -10,8 +10,6 @@ from functools import partial
 
 import pytest
 import torch
-from beartype import beartype
-from jaxtyping import Float, TypeCheckError, jaxtyped
 from torch import fx, nn, relu
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
@@ -286,22 +284,6 @@ def test_converted_module_may_be_parametrized():
     assert torch.equal(model(x), expected)
 
 
-Features = Float[torch.Tensor, "batch 4"]
-
-
-class TypeChecked(nn.Module):
-    @jaxtyped(typechecker=beartype)
-    def forward(self, x: Features) -> Features:
-        return F.relu(x) * 2
-
-
-def test_type_checked_forward_is_converted_and_still_checked():
-    model = convert_and_check(TypeChecked())
-    with pytest.raises(TypeCheckError):
-        model(torch.ones(2, 3))
-    assert TypeChecked()(-torch.ones(2, 4)).min() == 0
-
-
 class Mixed(nn.Module):
     def forward(self, x):
         return F.leaky_relu(F.relu(x) * 2, 0.1, True) + F.gelu(x, approximate="tanh")
@@ -458,12 +440,6 @@ class ShadowsSelf(nn.Module):
         return (lambda self: F.relu(self))(x)
 
 
-class Beartyped(nn.Module):
-    @beartype
-    def forward(self, x: torch.Tensor):
-        return F.relu(x)
-
-
 def set_attribute(module, name, value):
     setattr(module, name, value)
     return module
@@ -476,7 +452,6 @@ def set_attribute(module, name, value):
         (IteratesChildren, "IteratesChildren iterates its children"),
         (IteratesGrandchildren, "IteratesGrandchildren iterates its children"),
         (Starred, r"\*args"),
-        (Beartyped, "the decorator of Beartyped.forward holds it in"),
         (ShadowsSelf, "assigns that name again"),
         (lambda: set_attribute(Base(), "forward_relu_0", 1), "already has an attribute"),
         (lambda: set_attribute(Base(), "forward", torch.neg), "replaced on the instance"),

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from IPython.extensions.autoreload import ModuleReloader
 from torch.testing import assert_close
 
 from talu_cuda import convert, fuse
@@ -45,7 +44,7 @@ def notebook(request, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     module = importlib.import_module(path.stem)
-    reloader = ModuleReloader()
+    reloader = pytest.importorskip("IPython.extensions.autoreload").ModuleReloader()
     reloader.enabled, reloader.check_all = True, False
     reloader.deduper_reloader.enabled = request.param == "patch"
     reloader.mark_module_reloadable(path.stem)
