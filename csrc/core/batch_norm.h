@@ -13,7 +13,6 @@ struct BatchNorm : Functor {
   // Loads the constants up to kScale, for a call that does not finalize them itself.
   static TALU_KERNEL_INLINE void load_forward_constants(const KernelParams& params, int64_t channel,
                                                         Scalar* constants) {
-    if (!params.stats) return load_parameters(params, channel, constants);
     const int64_t index = params.alpha.stride ? get_parameter_index(params, channel) : 0;
     constants[kAlpha] = load_channel<Math>(params.alpha, index, params.alpha_value);
     constants[kMeanHi] = stat_at(params, kMeanHiRow, channel);
@@ -24,8 +23,8 @@ struct BatchNorm : Functor {
   static TALU_KERNEL_INLINE void load_backward_constants(const KernelParams& params,
                                                          int64_t channel, Scalar* constants) {
     load_forward_constants(params, channel, constants);
-    constants[kMeanLo] = params.stats ? stat_at(params, kMeanLoRow, channel) : 0;
-    constants[kInvStd] = params.stats ? stat_at(params, kInvStdRow, channel) : 1;
+    constants[kMeanLo] = stat_at(params, kMeanLoRow, channel);
+    constants[kInvStd] = stat_at(params, kInvStdRow, channel);
     constants[kGradScale] = constants[kGradBias] = 0;
   }
 

@@ -183,7 +183,6 @@ struct KernelParams {
   bool cumulative = false;  // Average over `batches_tracked`, which the caller has incremented.
   double momentum = 0, eps = 0;
   // [kStatsRows, channels] of OpMathType. A forward kFinalize writes it, and other calls read it.
-  // If it is null, they normalize as input * weight + bias.
   void* stats = nullptr;
   // The input's values per channel, for a pooling op: its geometry is that of the output.
   int64_t unpooled_count = 0;

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/group_norm.h"
 #include "core/kernel_params.h"
 
 struct CUstream_st;
@@ -66,6 +67,7 @@ size_t count_workspace_bytes(const KernelParams& params, const KernelInfo& kerne
                              const LaunchConfig& config);
 void run(const KernelParams& params, const KernelInfo& kernel, const LaunchConfig& config,
          const DeviceProperties& device, void* workspace, CUstream_st* stream);
+void merge_groups(const GroupParams& params, CUstream_st* stream);
 
 // Empty if `op` is in the other shard: see instances.cuh.
 template <class T, int shard>

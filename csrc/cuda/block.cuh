@@ -58,16 +58,18 @@ TALU_KERNEL_INLINE CompensatedSum<T> sum_strided(unsigned first, unsigned stride
 template <class Scalar>
 struct Block {
   const LaunchParams& launch;
-  unsigned index, tile, split;
+  unsigned index, sample = 0, tile, split;
 
   // Consecutive blocks take consecutive memory, unless a cluster needs the splits of one tile.
   TALU_KERNEL_INLINE explicit Block(const LaunchParams& launch)
       : launch(launch), index(launch.reversed ? block_count() - 1 - block_index() : block_index()) {
     const bool is_cluster = launch.strategy == ReductionStrategy::kCluster;
     const unsigned divisor = is_cluster ? launch.splits : launch.tiles;
-    const unsigned quotient = divisor == 1 ? index : index / divisor;
-    tile = is_cluster ? quotient : index - quotient * divisor;
-    split = is_cluster ? index - quotient * divisor : quotient;
+    if (launch.samples > 1) sample = index / (launch.tiles * launch.splits);
+    const unsigned in_sample = index - sample * launch.tiles * launch.splits;
+    const unsigned quotient = divisor == 1 ? in_sample : in_sample / divisor;
+    tile = is_cluster ? quotient : in_sample - quotient * divisor;
+    split = is_cluster ? in_sample - quotient * divisor : quotient;
   }
 
   // Of the tile's channel `channel_index`: replica * channels + channel. See Tiling.
@@ -116,7 +118,8 @@ struct Block {
          i += thread_count()) {
       const int64_t channel = get_replicated_channel(i % channels);
       if (channel >= launch.replicated_channels) continue;
-      partials(i / channels)[split * launch.replicated_channels + channel] = Scalar(totals()[i]);
+      partials(num_sums, i / channels)[split * launch.replicated_channels + channel] =
+          Scalar(totals()[i]);
     }
     if (shared_alpha && thread_index() < kWarpSize) {
       auto total = sum_strided<double, 1>(thread_index(), kWarpSize, channels, [&](unsigned i) {
@@ -132,7 +135,8 @@ struct Block {
     const unsigned channels = launch.smem.tile_channels;
     const int64_t stride = launch.channels;
     reduce_to_totals<12>(num_sums * channels, launch.partial_terms, [&](unsigned total_index) {
-      const Scalar* first = partials(total_index / channels) + get_channel(total_index % channels);
+      const Scalar* first =
+          partials(num_sums, total_index / channels) + get_channel(total_index % channels);
       return [=](unsigned i) { return load_from_l2(first + i * stride); };
     });
   }
@@ -151,8 +155,9 @@ struct Block {
   }
 
  private:
-  TALU_KERNEL_INLINE Scalar* partials(unsigned sum) const {
-    return static_cast<Scalar*>(launch.partials) + sum * launch.partial_terms * launch.channels;
+  TALU_KERNEL_INLINE Scalar* partials(int num_sums, unsigned sum) const {
+    return static_cast<Scalar*>(launch.partials) +
+           (int64_t(sample) * num_sums + sum) * launch.partial_terms * launch.channels;
   }
 
   // Sets totals()[t] to the sum of make_loader(t)(i) for i < num_terms, a group of lanes for each.

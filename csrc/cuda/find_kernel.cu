@@ -42,8 +42,8 @@ bool suits_interleaved(const KernelParams& params, const KernelInfo& kernel,
   const Tiling tiling(params, kernel);
   // Replicas need a second launch, which outweighs vectorization below one vector per thread.
   const int64_t vectors = tiling.rows * tiling.row_stride;
-  if (tiling.replicas > 1 && vectors < device.multiprocessors * device.threads_per_block)
-    return false;
+  const int device_threads = device.multiprocessors * device.threads_per_block;
+  if (tiling.replicas > 1 && params.sample_count * vectors < device_threads) return false;
   return vectors * kernel.vec_size == params.geometry.size() &&
          tiling.unit_threads <= std::min(kMaxThreadsPerUnalignedPlane, device.threads_per_block) &&
          are_operands_aligned(params, kernel, false);
@@ -54,7 +54,7 @@ bool suits_planar(const KernelParams& params, const KernelInfo& kernel) {
   if (!are_operands_aligned(params, kernel, is_pooling(params))) return false;
   if (inner % kernel.vec_size == 0) return true;
   if (is_pooling(params) || params.gaps[0].size != 0) return false;
-  if (channels == 1) return true;
+  if (channels == 1) return params.sample_count == 1;
   const Tiling tiling(params, kernel);
   return channels * inner % kernel.vec_size == 0 && tiling.peeled <= tiling.run_vectors &&
          outer <= kMaxPeeledRows;

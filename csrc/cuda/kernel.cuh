@@ -11,8 +11,9 @@ template <class Op, class Scalar, class Update>
 TALU_KERNEL_INLINE void update_constants(const Block<Scalar>& block, Update update) {
   TALU_NO_UNROLL
   for (int i = thread_index(); i < block.launch.smem.tile_channels; i += thread_count()) {
-    if (block.get_replicated_channel(i) < block.launch.replicated_channels)
-      update(i, block.get_channel(i), block.constants(i, Op::kNumConstants));
+    if (block.get_replicated_channel(i) >= block.launch.replicated_channels) continue;
+    const int64_t channel = block.sample * block.launch.channels + block.get_channel(i);
+    update(i, channel, block.constants(i, Op::kNumConstants));
   }
   sync_block();
 }

@@ -23,15 +23,17 @@ LaunchParams make_launch_params(const KernelParams& params, const KernelInfo& ke
   launch.has_sums = are_sums_read(params, kernel);
   launch.threads_per_tile = config.threads_per_tile;
   launch.workers_per_block = config.threads / config.threads_per_tile;
+  launch.samples = unsigned(params.sample_count);
   launch.tiles = unsigned(tiling.count_tiles(config.threads_per_tile));
   launch.splits = config.splits;
-  launch.partial_blocks = launch.tiles * launch.splits;
+  launch.partial_blocks = launch.count_blocks();
   launch.channel_columns = interleaved ? unsigned(params.geometry.inner) : 1;
   launch.partial_terms = unsigned(config.splits * tiling.replicas);
   launch.channels = params.geometry.channels;
   launch.replicated_channels = launch.channels * tiling.replicas;
 
   launch.width = tiling.width;
+  launch.sample_stride = tiling.rows * tiling.row_stride;
   launch.row_stride = tiling.row_stride;
   launch.run_vectors = tiling.run_vectors;
   launch.skip = tiling.row_stride - tiling.run_vectors;
@@ -97,9 +99,10 @@ size_t count_workspace_bytes(const KernelParams& params, const KernelInfo& kerne
                              const LaunchConfig& config) {
   if (!are_sums_read(params, kernel)) return 0;
   const Tiling tiling(params, kernel);
-  const int64_t blocks = tiling.count_tiles(config.threads_per_tile) * config.splits;
+  const int64_t blocks =
+      params.sample_count * tiling.count_tiles(config.threads_per_tile) * config.splits;
   const int64_t terms = config.splits * tiling.replicas;
-  const size_t bytes_per_term = params.geometry.channels * kernel.num_sums * kernel.scalar_bytes;
+  const size_t bytes_per_term = params.count_channels() * kernel.num_sums * kernel.scalar_bytes;
   return count_alpha_partial_bytes(params, blocks) + (terms > 1 ? terms * bytes_per_term : 0);
 }
 
@@ -131,7 +134,7 @@ void run(const KernelParams& params, const KernelInfo& kernel, const LaunchConfi
   if (!launched) launch_stages(kReduce, ReductionStrategy::kBlock);
   if (!remaining) return;
   if (!(remaining & kApply)) launch.splits = 1;
-  if (remaining == kReduceGradAlpha) launch.tiles = 1;
+  if (remaining == kReduceGradAlpha) launch.samples = launch.tiles = 1;
   launch_stages(remaining, ReductionStrategy::kBlock);
 }
 

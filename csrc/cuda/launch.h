@@ -41,14 +41,14 @@ struct LaunchParams {
   bool has_sums;  // Whether anything reads the first pass's sums.
   bool reversed;  // Whether blocks take the tiles and splits in reverse order.
   unsigned threads_per_tile, workers_per_block;
-  unsigned tiles, splits;
+  unsigned samples, tiles, splits;  // The tiles are those of one sample.
   // Of the launch that wrote the partial sums. A channel has a term per split and replica.
   unsigned partial_terms, partial_blocks;
   unsigned channel_columns;  // A channel's consecutive columns in a tile.
   int64_t channels, replicated_channels;
 
   // See Tiling. A thread leaves a run at column `wrap`, which it never reaches in a single run.
-  int64_t width, row_stride, run_vectors, skip;
+  int64_t width, sample_stride, row_stride, run_vectors, skip;
   unsigned wrap, peeled;
   Stride next, previous, to_last;
   // Every worker runs `iterations`; in the last, only the first `last_workers` have a vector.
@@ -59,7 +59,9 @@ struct LaunchParams {
   SmemLayout smem;
   int smem_bytes;
   double* alpha_partials;  // [block]
-  void* partials;          // [sum, split, replica, channel]
+  void* partials;          // [sample, sum, split, replica, channel]
+
+  unsigned count_blocks() const { return samples * tiles * splits; }
 };
 
 inline bool are_sums_read(const KernelParams& params, const KernelInfo& kernel) {

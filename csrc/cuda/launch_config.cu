@@ -13,6 +13,8 @@ constexpr int kReservedSmemBytes = 1024;
 // Bounds the rounding error of a thread's sums.
 constexpr int64_t kMaxIterations = 1024;
 constexpr int64_t kMaxWorkers = int64_t(1) << 30;
+// Some multiprocessors hold only 16 blocks, which smaller ones would leave half empty.
+constexpr int kMinThreadsPerBlock = 64;
 constexpr int kCacheLineBytes = 128, kSectorBytes = 32;
 // The fraction of threads, and of a wave's blocks, that counts as full.
 constexpr double kFullTile = 0.95, kFullWave = 0.9;
@@ -24,12 +26,15 @@ int next_power_of_two(int64_t count, int maximum) {
 // The width at which a warp's loads are coalesced and all its threads have work.
 int get_preferred_tile_width(const KernelParams& params, const KernelInfo& kernel,
                              const Tiling& tiling) {
-  if (kernel.traversal == Traversal::kInterleaved) {
-    return kCacheLineBytes / (kernel.vec_size * kernel.element_bytes);
-  }
+  const int vectors_per_line = kCacheLineBytes / (kernel.vec_size * kernel.element_bytes);
+  if (kernel.traversal == Traversal::kInterleaved) return vectors_per_line;
   const bool short_runs = params.geometry.inner * kernel.element_bytes < kSectorBytes;
   const int64_t vectors = short_runs ? tiling.run_vectors : tiling.count_vectors();
-  return kWarpSize / next_power_of_two(vectors, kWarpSize);
+  // Short channels, as in GroupNorm, share a block, so that its threads have `unroll` loads each.
+  const int64_t workers =
+      std::max<int64_t>(ceil_div(tiling.count_vectors(), kernel.unroll), vectors_per_line);
+  return std::max(kWarpSize / next_power_of_two(vectors, kWarpSize),
+                  kMinThreadsPerBlock / next_power_of_two(workers, kMinThreadsPerBlock));
 }
 
 // The preferred width, or the next one that idles few threads in the last tile and in each block.
@@ -101,7 +106,7 @@ LaunchConfig choose_launch_config(const KernelParams& params, const KernelInfo& 
     config.splits = int(std::min(max_splits, kMaxWorkers / workers));
     return config;
   }
-  const int64_t tiles = tiling.count_tiles(threads_per_tile);
+  const int64_t tiles = params.sample_count * tiling.count_tiles(threads_per_tile);
   const int64_t resident_blocks =
       int64_t(device.multiprocessors) * (kernel.resident_threads / max_threads);
   const int64_t min_splits = ceil_div(vectors, workers * kMaxIterations);

@@ -51,6 +51,13 @@ DeviceProperties query_device(int device_index) {
           has_sm90_code};
 }
 
+cudaLaunchAttribute make_dependent_launch_attribute() {
+  cudaLaunchAttribute attribute = {};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  return attribute;
+}
+
 }  // namespace
 
 const DeviceProperties& get_device_properties(int device_index) {
@@ -74,14 +81,13 @@ bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const L
     attributes[count].id = cudaLaunchAttributeCooperative;
     attributes[count++].val.cooperative = 1;
   } else if (device.supports_pdl) {
-    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    attributes[count++] = make_dependent_launch_attribute();
   }
   if (launch.strategy == ReductionStrategy::kCluster) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {launch.splits, 1, 1};
   }
-  const cudaLaunchConfig_t config{dim3(launch.tiles * launch.splits),
+  const cudaLaunchConfig_t config{dim3(launch.count_blocks()),
                                   dim3(threads),
                                   size_t(launch.smem_bytes),
                                   stream,
@@ -96,6 +102,16 @@ bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const L
   }
   check(status);
   return true;
+}
+
+void launch_kernel(void (*kernel)(GroupParams), const GroupParams& params, unsigned blocks,
+                   int threads, CUstream_st* stream) {
+  int device_index;
+  check(cudaGetDevice(&device_index));
+  cudaLaunchAttribute attribute = make_dependent_launch_attribute();
+  const unsigned count = get_device_properties(device_index).supports_pdl;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), 0, stream, &attribute, count};
+  check(cudaLaunchKernelEx(&config, kernel, params));
 }
 
 }  // namespace talu::cuda

@@ -66,6 +66,7 @@ class ThreadLoop {
           (uint64_t(position.in_row * params.geometry.inner) + vec_size - 1) / vec_size;
       start_ = {row * launch_.row_stride + run_start + column, column};
     }
+    start_.offset += block.sample * launch_.sample_stride;
   }
 
   TALU_KERNEL_INLINE void reduce() const {
@@ -247,8 +248,9 @@ class ThreadLoop {
       for (unsigned i = position.worker + first * workers; first < end && i < count;
            ++first, i += workers) {
         const unsigned row = i / launch_.peeled, column = i - row * launch_.peeled;
-        const int64_t offset = (row * channels + position.in_row) * inner + column +
-                               (column < head ? 0 : launch_.run_vectors * vec_size);
+        const int64_t offset =
+            ((block_.sample * outer + row) * channels + position.in_row) * inner + column +
+            (column < head ? 0 : launch_.run_vectors * vec_size);
         OperandVectors<T, 1, false> elements;
         TALU_UNROLL
         for (int operand = 0; operand < kNumOperands; ++operand) {
