@@ -59,6 +59,13 @@ def test_replicated_channels_are_summed_across_tiles(dtype):
     assert "launch interleaved replicated grid cached:" in output
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_reduction_strategy_is_reached_with_several_samples(dtype):
+    output = run_check("check_cuda", dtype)
+    reached = re.findall(r"^launch samples \w+ (.+):", output, re.MULTILINE)
+    assert set(reached) >= set(STRATEGIES)
+
+
 @pytest.mark.parametrize("barrier", BARRIERS)
 def test_a_missing_barrier_gives_a_wrong_result(barrier):
     result = subprocess.run(

@@ -60,6 +60,7 @@ struct Call {
   const Oracle& expected;
   const int offset;
   const size_t size = in.input.size(), channels = in.weight.size();
+  const size_t columns = in.layer.sample_count * channels;
   const Array<T> input{in.input, offset}, other{in.other}, grad{in.grad};
   const Array<T> output{make_nans(size), offset}, grad_other{make_nans(size)},
       grad_input{make_nans(size)};
@@ -67,8 +68,8 @@ struct Call {
       running_mean{in.running_mean}, running_var{in.running_var};
   const Array<Scalar> grad_alpha{make_nans(in.alpha.size())}, grad_weight{make_nans(channels)},
       grad_bias{make_nans(channels)}, grad_input_bias{make_nans(channels)},
-      stats{make_nans(kStatsRows * channels)};
-  const Array<double> sync_buffer{make_nans(kSyncBufferRows * channels)};
+      stats{make_nans(kStatsRows * columns)};
+  const Array<double> sync_buffer{make_nans(kSyncBufferRows * columns)};
 
   KernelParams make_params(OpKind op, unsigned stages = kAllStages) const {
     KernelParams params{op, kDtypeFor<T>, in.geometry, stages};
@@ -81,14 +82,27 @@ struct Call {
     params.alpha = alpha.as_channel_array();
     params.weight = weight.as_channel_array();
     params.bias = bias.as_channel_array();
+    params.stats = stats.data();
     if (!in.layer.has_stats()) return params;
+    params.training = in.layer.is_training();
+    params.eps = kEps;
+    if (in.layer.has_groups()) return split_samples(params);
     params.input_bias = input_bias.as_channel_array();
     params.running_mean = running_mean.as_channel_array();
     params.running_var = running_var.as_channel_array();
-    params.training = in.layer.is_training();
     params.momentum = kMomentum;
-    params.eps = kEps;
-    params.stats = stats.data();
+    return params;
+  }
+
+  // Makes each (sample, channel) a channel of the kernels.
+  KernelParams split_samples(KernelParams params) const {
+    params.parameter_count = channels;
+    params.geometry.outer /= in.layer.sample_count;
+    if (params.geometry.outer == 1) {
+      params.geometry.channels = columns;
+    } else {
+      params.sample_count = in.layer.sample_count;
+    }
     return params;
   }
 
@@ -97,7 +111,7 @@ struct Call {
     params.grad_alpha = grad_alpha.as_channel_array();
     params.grad_weight = grad_weight.as_channel_array();
     params.grad_bias = grad_bias.as_channel_array();
-    params.grad_input_bias = grad_input_bias.as_channel_array();
+    if (!in.layer.has_groups()) params.grad_input_bias = grad_input_bias.as_channel_array();
     return params;
   }
 
@@ -113,7 +127,8 @@ struct Call {
     if (normalization >= Normalization::kBias) compare("grad_bias", grad_bias, expected.grad_bias);
     if (normalization < Normalization::kAffine) return;
     compare("grad_weight", grad_weight, expected.grad_weight);
-    compare("grad_input_bias", grad_input_bias, expected.grad_input_bias);
+    if (!in.layer.has_groups())
+      compare("grad_input_bias", grad_input_bias, expected.grad_input_bias);
     if (in.layer.other == Other::kAdded) compare("grad_residual", grad_other, expected.grad_other);
   }
 

@@ -26,8 +26,9 @@ void run_reversed(int64_t count, int64_t, void (*body)(const void*, int64_t, int
 }
 
 struct CpuBackend {
-  static constexpr bool kRecomputesPooling = false;
+  static constexpr bool kRecomputesArgmax = false;
   void run(const KernelParams& params) const { cpu::TALU_ISA::run(params, run_reversed); }
+  void merge_groups(const GroupParams& params) const { cpu::TALU_ISA::merge_groups(params); }
 };
 
 // Gaps that the binding does not produce: unordered, not nested, or after every element.
@@ -145,6 +146,9 @@ void check_cpu(T) {
     if (shape.geometry.size() > kMaxElements) continue;
     checker.check_single_pass_ops(shape);
     checker.check_two_pass_ops(shape);
+  }
+  for (const GroupShape shape : kGroupShapes) {
+    if (shape.geometry.size() <= kMaxElements) checker.check_group_norm_ops(shape);
   }
   std::vector<Image> images(std::begin(kImages), std::end(kImages));
   images.insert(images.end(), std::begin(kCpuImages), std::end(kCpuImages));

@@ -28,8 +28,10 @@ cuda::DeviceProperties limit_to_hardware(cuda::DeviceProperties device) {
 }
 
 struct CudaBackend {
-  static constexpr bool kRecomputesPooling = true;
+  static constexpr bool kRecomputesArgmax = true;
   const cuda::DeviceProperties device;
+
+  void merge_groups(const GroupParams& params) const { cuda::merge_groups(params, nullptr); }
 
   void run(const KernelParams& params) const {
     const cuda::KernelInfo kernel = cuda::find_kernel(params, device);
@@ -38,7 +40,9 @@ struct CudaBackend {
     cuda::run(params, kernel, config, device, workspace.data(), nullptr);
 
     constexpr const char* kStrategyNames[] = {"block", "cluster", "grid", "two-kernel"};
-    std::string name = params.operands[kInput + 1] ? "pooling " : "";
+    std::string name = params.operands[kInput + 1] ? "pooling "
+                       : params.sample_count > 1   ? "samples "
+                                                   : "";
     name += kernel.vec_size == 1                           ? "scalar "
             : kernel.traversal == cuda::Traversal::kPlanar ? "planar "
                                                            : "interleaved ";
@@ -62,6 +66,9 @@ void check_cuda(T) {
       if (device_index == 0) checker.check_single_pass_ops(shape);
       checker.check_two_pass_ops(shape);
     });
+  }
+  for (const GroupShape& shape : kGroupShapes) {
+    check_devices([&](auto checker, size_t) { checker.check_group_norm_ops(shape); });
   }
   for (const Image& image : kImages) {
     check_devices([&](auto checker, size_t) { checker.check_pooling_ops(image); });

@@ -67,7 +67,7 @@ void plan_launches(const KernelParams& params, const KernelInfo& kernel,
 void check_limits(const Gpu& gpu, const KernelParams& params, const KernelInfo& kernel,
                   const LaunchParams& launch, int threads) {
   ++launch_count;
-  const int64_t blocks = int64_t(launch.tiles) * launch.splits;
+  const int64_t blocks = int64_t(launch.samples) * launch.tiles * launch.splits;
   expect(0 < blocks && blocks <= INT32_MAX, "the block count is out of range", params);
   expect(threads % kWarpSize == 0 && threads <= kMaxThreadsPerBlock && launch.workers_per_block > 0,
          "the thread count is out of range", params);
@@ -177,6 +177,39 @@ void check_utilization(const Gpu& gpu, Dtype dtype) {
   }
 }
 
+// Hiding the latency of memory takes about 16 KiB of loads in flight per multiprocessor.
+void check_group_norm_utilization(const Gpu& gpu, Dtype dtype) {
+  const DeviceProperties device = gpu.get_properties(false);
+  KernelParams params;
+  launch_hook = [&](const KernelInfo& kernel, const LaunchParams& launch, int threads) {
+    check_limits(gpu, params, kernel, launch, threads);
+    if (!(launch.stages & (kReduce | kApply))) return;
+    const int64_t blocks = std::min<int64_t>(
+        launch.count_blocks(), gpu.count_resident_blocks(kernel, threads, launch.smem_bytes));
+    const int64_t loads = blocks * launch.workers_per_block * launch.threads_per_tile *
+                          std::min(kernel.unroll, launch.iterations) *
+                          (params.op == OpKind::kNormTalu ? 1 : 2);
+    expect(loads * kernel.vec_size * kernel.element_bytes >= gpu.multiprocessors * 16 << 10,
+           "too few loads are in flight", params);
+  };
+  for (const int64_t batch : {1, 2, 8, 64, 512}) {
+    for (const int64_t channels : {32, 128, 320, 1280}) {
+      for (const int64_t plane : {64, 256, 1024, 4096, 65536}) {
+        if (batch * channels * plane < 1 << 22) continue;
+        for (const OpKind op : {OpKind::kNormTalu, OpKind::kNormTaluBackward}) {
+          for (const unsigned stages : {kReduce | kFinalize, kFinalize | kApply, +kAllStages}) {
+            params = {op, dtype, {1, batch * channels, plane}, stages};
+            plan_launches(params, find_kernel(params, device), device);
+            params.geometry = {plane, channels, 1};
+            params.sample_count = batch;
+            plan_launches(params, find_kernel(params, device), device);
+          }
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace talu::cuda
 
@@ -188,6 +221,7 @@ int main(int argc, char** argv) {
     for (const talu::Dtype dtype : {talu::Dtype::kBFloat16, talu::Dtype::kFloat32}) {
       check_partial_sum_traffic(gpu, dtype);
       check_utilization(gpu, dtype);
+      check_group_norm_utilization(gpu, dtype);
     }
   }
   std::printf("%ld launches, %ld wrong\n", long(launch_count), long(failure_count));

@@ -1,5 +1,5 @@
 // Runs every op against float64 on a backend, calling it as the binding does. `Backend` has
-// run(params) and kRecomputesPooling, which says whether it has pooling's route without a scatter.
+// run, merge_groups and kRecomputesArgmax: whether it has pooling's route without a scatter.
 #pragma once
 
 #include <map>
@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "case.h"
+#include "core/group_norm.h"
 
 namespace talu::check {
 
@@ -18,6 +19,24 @@ inline constexpr Shape kShapes[] = {
     {{1, 3, 2048}},   {{3, 37, 2}},     {{2, 2, 4000}}, {{6, 3, 16}, 2}, {{68, 58, 1}},
     {{400, 3, 1}},    {{12, 16, 49}},   {{16, 3, 5}},   {{5, 8, 169}},   {{9, 24, 3}},
     {{24, 67, 1}},    {{136, 70, 1}},   {{16, 23, 5}},
+};
+
+// The geometry covers all the samples.
+struct GroupShape {
+  Geometry geometry;
+  int64_t sample_count, group_count;
+};
+
+// Contiguous, then channels-last, then with the channels between two other dimensions.
+inline constexpr GroupShape kGroupShapes[] = {
+    {{3, 6, 49}, 3, 2},   {{2, 8, 64}, 2, 8},   {{2, 4, 256}, 2, 1},   {{1, 2, 2000}, 1, 1},
+    {{35, 2, 16}, 35, 1}, {{2, 40, 1}, 2, 1},
+
+    {{27, 16, 1}, 3, 4},  {{240, 8, 1}, 2, 8},  {{500, 16, 1}, 2, 16}, {{40, 16, 1}, 2, 16},
+    {{500, 16, 1}, 2, 2}, {{48, 6, 1}, 3, 3},   {{24, 70, 1}, 2, 2},   {{24, 70, 1}, 3, 70},
+    {{15, 10, 1}, 3, 5},  {{10, 136, 1}, 2, 4},
+
+    {{6, 4, 32}, 3, 2},   {{4, 8, 169}, 2, 8},
 };
 
 struct Image {
@@ -55,6 +74,14 @@ class Checker {
     check_norm(shape, {Normalization::kBatchStats, Other::kNone, true, true}, false);
   }
 
+  void check_group_norm_ops(GroupShape shape) {
+    for (const bool adds : {false, true}) {
+      check_group_norm(shape.geometry,
+                       {Normalization::kGroupStats, Other(adds), adds == shape.sample_count % 2,
+                        false, shape.sample_count, shape.group_count});
+    }
+  }
+
   void check_pooling_ops(Image image) {
     using enum Normalization;
     const bool is_even = image.height % 2 == 0 && image.width % 2 == 0;
@@ -64,7 +91,7 @@ class Checker {
         check_pooling(image, channels_last, {kRunningStats, Other::kNone, false, talu_first}, true);
         const Layer training{kBatchStats, Other::kNone, !channels_last, talu_first};
         check_pooling(image, channels_last, training, true);
-        if (Backend::kRecomputesPooling && is_even) {
+        if (Backend::kRecomputesArgmax && is_even) {
           check_pooling(image, channels_last, training, false);
         }
       }
@@ -161,6 +188,43 @@ class Checker {
     call.compare_gradients();
   }
 
+  // With one channel per group, each pass is one call.
+  void check_group_norm(Geometry geometry, Layer layer) {
+    const Inputs in = draw_inputs<T>(geometry, layer);
+    const Oracle expected(in);
+    const Call<T> call{in, expected, 0};
+    const Array<double> merged(make_nans(kSyncBufferRows * call.columns)),
+        alpha_sums(make_nans(call.columns));
+    const bool adds = layer.other == Other::kAdded, merges = layer.group_count < geometry.channels;
+    GroupParams groups{layer.sample_count, geometry.channels, layer.group_count,
+                       call.sync_buffer.data(), merges ? merged.data() : nullptr};
+    const auto run = [&](KernelParams params) {
+      if (merges) params.stages = kReduce | kFinalize;
+      if (merges || groups.is_backward) params.sync_buffer = call.sync_buffer.data();
+      backend_.run(params);
+      backend_.merge_groups(groups);
+      params.stages = kFinalize | kApply;
+      params.sync_buffer = merged.data();
+      params.grad_alpha = {};
+      if (merges) backend_.run(params);
+    };
+    run(call.make_params(adds ? kNormAddTalu : kNormTalu));
+    call.compare("output", call.output, expected.output);
+
+    KernelParams params =
+        call.make_backward_params(adds ? kNormAddTaluBackward : kNormTaluBackward);
+    groups.is_backward = true;
+    groups.scale = {call.stats.data() + kScaleRow * call.columns, 1, kDtypeFor<OpMathType<T>>};
+    groups.grad_weight = std::exchange(params.grad_weight, {});
+    groups.grad_bias = std::exchange(params.grad_bias, {});
+    if (!layer.shared_alpha) {
+      groups.alpha_sums = alpha_sums.data();
+      groups.grad_alpha = std::exchange(params.grad_alpha, alpha_sums.as_channel_array());
+    }
+    run(params);
+    call.compare_gradients();
+  }
+
   void check_pooling(Image image, bool channels_last, Layer layer, bool scatter) {
     const auto [batch, channels, height, width] = image;
     const auto make_geometry = [&](int64_t plane) {
@@ -212,10 +276,8 @@ class Checker {
       backend_.run(params);
     };
 
-    if (layer.has_stats()) {
-      backend_.run(
-          call.make_params(layer.talu_first ? kTaluNorm : kNormTalu, get_stats_stages(layer)));
-    }
+    backend_.run(
+        call.make_params(layer.talu_first ? kTaluNorm : kNormTalu, get_stats_stages(layer)));
     run_pooled(call.make_params(layer.talu_first ? kTaluNormPool : kNormTaluPool, kApply));
     call.compare("pooled output", pooled_output, output);
     call.compare_running_stats();
@@ -240,7 +302,7 @@ class Checker {
   }
 
   static unsigned get_stats_stages(Layer layer) {
-    return (layer.is_training() ? kReduce : 0u) | (layer.has_stats() ? kFinalize : 0u);
+    return (layer.is_training() ? kReduce : 0u) | kFinalize;
   }
 
   static KernelParams make_reduce_params(const Call<T>& call, OpKind op) {

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <numeric>
 #include <random>
@@ -44,26 +45,67 @@ struct ThreadBlock {
   Barrier barrier;
 };
 
+// For __builtin_setjmp, which makes no system call, unlike swapcontext.
+using Context = void* [5];
+
+// A fiber is started once, and then runs one thread after another.
 struct Fiber {
+  Fiber();
+
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
-  ucontext_t context;
+  Context context;
   ThreadBlock* block;
   unsigned index, shuffles;
 };
 
+struct Grid {
+  std::function<void()> run_thread;
+  unsigned blocks, threads;
+  unsigned blocks_per_group = 1;
+  int smem_bytes = 0;
+};
+
 // The blocks that run together: one, a cluster, or the grid.
-struct Group {
-  const KernelInfo& kernel;
-  const KernelParams& params;
-  const LaunchParams& launch;
-  unsigned threads, blocks, unfinished;
+struct Group : Grid {
+  unsigned unfinished = threads * blocks_per_group;
   Barrier barrier;
   std::vector<Fiber*> ready;
 };
 
 Group* group;
 Fiber* current;
-ucontext_t scheduler;
+Context scheduler;
+
+// Not instrumented, since the sanitizer would take a jump for the unwinding of one stack.
+[[gnu::noinline, gnu::no_sanitize_address]] void resume(Context context) {
+  __builtin_longjmp(context, 1);
+}
+
+[[gnu::noinline, gnu::no_sanitize_address]] void switch_context(Context from, Context to) {
+  if (__builtin_setjmp(from) == 0) resume(to);
+}
+
+[[gnu::noinline, gnu::no_sanitize_address]] void start_context(Context from, ucontext_t* to) {
+  if (__builtin_setjmp(from) == 0) setcontext(to);
+}
+
+void run_threads() {
+  while (true) {
+    switch_context(current->context, scheduler);
+    group->run_thread();
+    --group->unfinished;
+  }
+}
+
+Fiber::Fiber() {
+  ucontext_t entry;
+  getcontext(&entry);
+  entry.uc_stack = {stack.get(), 0, kStackBytes};
+  entry.uc_link = nullptr;
+  makecontext(&entry, run_threads, 0);
+  current = this;
+  start_context(scheduler, &entry);
+}
 
 template <class T>
 void shuffle_order(std::vector<T>& items) {
@@ -87,13 +129,7 @@ void arrive(Barrier& barrier, size_t expected) {
     group->ready.insert(group->ready.end(), barrier.begin(), barrier.end());
     barrier.clear();
   }
-  swapcontext(&current->context, &scheduler);
-}
-
-void run_thread() {
-  reinterpret_cast<void (*)(KernelParams, LaunchParams)>(group->kernel.function)(group->params,
-                                                                                 group->launch);
-  --group->unfinished;
+  switch_context(current->context, scheduler);
 }
 
 // The fibers that became ready last run first, in random order. Some warps then get far ahead of
@@ -102,10 +138,10 @@ void run_group(Group& running, unsigned first_block) {
   static std::deque<Fiber> fibers;
   group = &running;
   std::deque<ThreadBlock> blocks;
-  for (unsigned b = 0; b < group->blocks; ++b) {
+  for (unsigned b = 0; b < group->blocks_per_group; ++b) {
     // All ones is NaN, in case a kernel reads what it has not written.
     blocks.push_back({first_block + b,
-                      std::vector<char>(group->launch.smem_bytes, -1),
+                      std::vector<char>(group->smem_bytes, -1),
                       std::vector<Warp>(group->threads / kWarpSize),
                       {}});
     for (unsigned t = 0; t < group->threads; ++t) {
@@ -114,12 +150,6 @@ void run_group(Group& running, unsigned first_block) {
       fiber.block = &blocks.back();
       fiber.index = t;
       fiber.shuffles = 0;
-      getcontext(&fiber.context);
-      fiber.context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-      fiber.context.uc_link = &scheduler;
-      makecontext(&fiber.context, run_thread, 0);
-      // The sanitizer would otherwise forget what it knows of this stack at every switch.
-      fiber.context.uc_stack = {};
       group->ready.push_back(&fiber);
     }
   }
@@ -127,9 +157,20 @@ void run_group(Group& running, unsigned first_block) {
   while (!group->ready.empty()) {
     current = group->ready.back();
     group->ready.pop_back();
-    swapcontext(&scheduler, &current->context);
+    switch_context(scheduler, current->context);
   }
   require(group->unfinished == 0, "threads wait at a barrier that others never reach");
+}
+
+void run_grid(const Grid& grid) {
+  require(grid.blocks > 0 && grid.threads % kWarpSize == 0, "bad grid");
+  std::vector<unsigned> group_indices(grid.blocks / grid.blocks_per_group);
+  std::iota(group_indices.begin(), group_indices.end(), 0);
+  shuffle_order(group_indices);
+  for (const unsigned index : group_indices) {
+    Group running{grid};
+    run_group(running, index * grid.blocks_per_group);
+  }
 }
 
 }  // namespace
@@ -137,7 +178,7 @@ void run_group(Group& running, unsigned first_block) {
 unsigned thread_index() { return current->index; }
 unsigned thread_count() { return group->threads; }
 unsigned block_index() { return current->block->index; }
-unsigned block_count() { return group->launch.tiles * group->launch.splits; }
+unsigned block_count() { return group->blocks; }
 char* shared_memory() { return current->block->shared.data(); }
 
 void sync_block(std::source_location call_site) {
@@ -145,7 +186,7 @@ void sync_block(std::source_location call_site) {
 }
 
 void sync_cluster(std::source_location call_site) {
-  if (!is_omitted(call_site)) arrive(group->barrier, group->threads * group->blocks);
+  if (!is_omitted(call_site)) arrive(group->barrier, group->threads * group->blocks_per_group);
 }
 
 void sync_grid(std::source_location call_site) { sync_cluster(call_site); }
@@ -165,28 +206,28 @@ void check_alignment(const void* address, size_t bytes) {
 bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const LaunchParams& launch,
                    int threads, const DeviceProperties& device, CUstream_st*) {
   if (launch_hook) return launch_hook(kernel, launch, threads), true;
-  const unsigned blocks = launch.tiles * launch.splits;
-  require(blocks > 0 && threads % kWarpSize == 0 && threads <= device.threads_per_block,
-          "bad grid");
+  require(threads <= device.threads_per_block, "too many threads");
   require(launch.smem_bytes <= device.smem_per_block, "too much shared memory");
-  unsigned blocks_per_group = 1;
+  const auto function = reinterpret_cast<void (*)(KernelParams, LaunchParams)>(kernel.function);
+  Grid grid{[&] { function(params, launch); }, launch.count_blocks(), unsigned(threads)};
+  grid.smem_bytes = launch.smem_bytes;
   if (launch.strategy == ReductionStrategy::kCluster) {
-    blocks_per_group = launch.splits;
-    require(int(blocks_per_group) <= device.blocks_per_cluster, "cluster too large");
+    grid.blocks_per_group = launch.splits;
+    require(int(launch.splits) <= device.blocks_per_cluster, "cluster too large");
   } else if (launch.strategy == ReductionStrategy::kGrid) {
-    blocks_per_group = blocks;
+    grid.blocks_per_group = grid.blocks;
     require(device.supports_cooperative_launch, "no cooperative launch on this device");
   }
-  std::vector<unsigned> group_indices(blocks / blocks_per_group);
-  std::iota(group_indices.begin(), group_indices.end(), 0);
-  shuffle_order(group_indices);
-  for (const unsigned index : group_indices) {
-    Group running{
-        kernel, params, launch, unsigned(threads), blocks_per_group, threads * blocks_per_group,
-        {},     {}};
-    run_group(running, index * blocks_per_group);
-  }
+  run_grid(grid);
   return true;
 }
 
+void launch_kernel(void (*kernel)(GroupParams), const GroupParams& params, unsigned blocks,
+                   int threads, CUstream_st*) {
+  run_grid({[&] { kernel(params); }, blocks, unsigned(threads)});
+}
+
 }  // namespace talu::cuda
+
+// The sanitizer's fake stack is slow, and knows nothing of fibers.
+extern "C" const char* __asan_default_options() { return "detect_stack_use_after_return=0"; }
