@@ -26,7 +26,7 @@ class ChainBuilder:
     tensor_types: frozenset[type] = BASE_TENSOR_TYPES
 
     def __init__(self, recompute: bool) -> None:
-        self.pending: list[Deferred] = []
+        self.pending: list[PendingChain] = []
         self.is_synchronizing = False  # Whether a pending BatchNorm will issue collectives.
         self.is_compiling = is_compiling = is_dynamo_compiling()
         self.recomputation = Recomputation() if recompute and not is_compiling else None
@@ -80,31 +80,25 @@ class ChainBuilder:
 
     def defer_step(self, deferred: Deferred, step: str, operand: Any) -> Deferred | None:
         """Append ``step`` to the chain of ``deferred``, or else start a new chain with it."""
-        get_skip_reason = STEPS[step].get_skip_reason
-        if deferred.chain is not None:
-            is_matched = (*deferred.chain.steps, step) in PARTIAL_PATTERNS
-            reason = get_skip_reason(deferred, operand) if is_matched else NO_PATTERN
+        append_step, value = STEPS[step], deferred.value
+        if (chain := deferred.chain) is not None:
+            steps = (*chain.steps, step)
+            reason = (
+                append_step(deferred, chain, operand) if steps in PARTIAL_PATTERNS else NO_PATTERN
+            )
             if reason is None:
-                return self.extend_chain(deferred, step, operand)
-            self.evaluate_chain(deferred, reason)
-        is_matched = (step,) in PARTIAL_PATTERNS and get_skip_reason(deferred, operand) is None
-        return self.extend_chain(deferred, step, operand) if is_matched else None
-
-    def extend_chain(self, deferred: Deferred, step: str, operand: Any) -> Deferred:
-        """The result is a new object, so that a debugger never shows it for an older variable."""
-        result, chain = (
-            Deferred(deferred.value, deferred.is_exclusive, deferred.saved_input),
-            deferred.chain,
-        )
+                deferred.chain = deferred.value = None
+            else:
+                value, chain = self.evaluate_chain(deferred, reason), None
         if chain is None:
-            chain = PendingChain(1.0)
+            chain, steps = PendingChain(1.0), (step,)
+            if steps not in PARTIAL_PATTERNS or append_step(deferred, chain, operand):
+                return None
             chain.builder = self
-        else:
-            self.remove_pending(deferred)
-            deferred.value = None
-        result.chain, chain.steps = chain, (*chain.steps, step)
-        STEPS[step].attach(result, operand)
-        self.pending.append(result)
+            self.pending.append(chain)
+        # A new object, so that a debugger never shows this result for an older variable.
+        result = Deferred(value, deferred.is_exclusive, deferred.saved_input)
+        result.chain, chain.result, chain.steps = chain, result, steps
         return result
 
     def defer_norm(self, deferred: Deferred, step: str, norm: Norm, layer: Any) -> Deferred | None:
@@ -112,20 +106,21 @@ class ChainBuilder:
         is_synchronized = norm.process_group is not None
         if is_synchronized and self.is_compiling:
             return None  # Compiled code cannot follow one rank's hooks: all use the built-in op.
+        # The kernels reject these, and the built-in ops may not. `Module.type` casts the counter.
         counter = norm.num_batches_tracked
-        if counter is not None and counter.dtype is not torch.int64:  # `Module.type` casts it.
+        if norm.eps <= 0 or (counter is not None and counter.dtype is not torch.int64):
             return None
         statistics: Any = ()
         if norm.kind == BATCH and norm.running_mean is not None:
             statistics = norm.running_mean, norm.running_var, counter
         for other in self.pending[:]:
-            if other is not deferred and (
+            if other is not deferred.chain and (
                 is_synchronized
                 or self.is_synchronizing
-                or self.may_alias(other.chain.statistics, _get_operands(norm))
-                or self.may_alias(statistics, _get_operands(other.chain.norm, other))
+                or self.may_alias(other.statistics, _get_operands(norm))
+                or self.may_alias(statistics, _get_operands(other.norm, other))
             ):
-                self.evaluate_chain(other, UNKNOWN_CODE)
+                self.evaluate_chain(other.result, UNKNOWN_CODE)
         result = self.defer_step(deferred, step, norm)
         if result is not None:
             result.chain.layer, result.chain.statistics = layer, statistics
@@ -153,26 +148,20 @@ class ChainBuilder:
 
     def evaluate_pending(self) -> None:
         while self.pending:
-            self.evaluate_chain(self.pending[0], UNKNOWN_CODE)
+            self.evaluate_chain(self.pending[0].result, UNKNOWN_CODE)
 
     def evaluate_chain(self, deferred: Deferred, reason: str) -> Any:
         """Run the chain and return its result. ``reason`` says why it ends here, for the report."""
         if (chain := deferred.chain) is not None:
-            try:
-                deferred.value = self.run_pattern(deferred, reason)
-            finally:
-                self.remove_pending(deferred)
-            deferred.is_exclusive = True
-            if chain.norm is not None and chain.norm.process_group is not None:
+            if self.pending[-1] is chain:
+                self.pending.pop()
+            else:
+                self.pending = [each for each in self.pending if each is not chain]
+            if self.is_synchronizing and chain.norm and chain.norm.process_group is not None:
                 self.is_synchronizing = False
+            deferred.chain = None
+            deferred.value, deferred.is_exclusive = self.run_pattern(chain, reason), True
         return deferred.value
-
-    def remove_pending(self, deferred: Deferred) -> None:
-        deferred.chain = None
-        if self.pending[-1] is deferred:
-            self.pending.pop()
-        else:
-            self.pending = [each for each in self.pending if each is not deferred]
 
     def is_tensor(self, value: Any) -> bool:
         return type(value) is Deferred or self.is_dense(value)
@@ -204,10 +193,7 @@ class ChainBuilder:
 
     def may_alias_statistics(self, tensor: Tensor) -> bool:
         """Whether it may be a view of a buffer that a pending BatchNorm has yet to update."""
-        for deferred in self.pending:
-            if self.may_alias(deferred.chain.statistics, (tensor,)):
-                return True
-        return False
+        return True in [self.may_alias(each.statistics, (tensor,)) for each in self.pending]
 
     def may_alias(self, statistics: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
         for buffer in statistics:
@@ -240,31 +226,23 @@ class ChainBuilder:
             return function(*args)
         return self.recomputation.call_with_handles(function, *args)
 
-    def run_pattern(self, deferred: Deferred, reason: str) -> Any:
-        recomputation, chain = self.recomputation, deferred.chain
+    def run_pattern(self, chain: PendingChain, reason: str) -> Any:
+        recomputation = self.recomputation
         if recomputation is None or not (torch.is_grad_enabled() and can_push_saved_tensor_hooks()):
-            return patterns.run_pattern(deferred, None)
+            return patterns.run_pattern(chain, None)
         if chain.act is not None or chain.norm is not None:
-            for operand in (deferred.value, chain.residual, chain.gate):
+            for operand in (chain.result.value, chain.residual, chain.gate):
                 recomputation.retain_output(operand)
-        return patterns.run_pattern(deferred, recomputation.register_recompute_fn)
+        return patterns.run_pattern(chain, recomputation.register_recompute_fn)
 
 
-def _get_operands(norm: Norm | None, deferred: Deferred | None = None) -> tuple[Any, ...]:
-    """Return the tensors that ``norm`` and the other steps of ``deferred`` read."""
-    tensors: tuple[Any, ...] = ()
-    if norm is not None:
-        tensors = (
-            norm.weight,
-            norm.bias,
-            norm.running_mean,
-            norm.running_var,
-            norm.num_batches_tracked,
-        )
-    if deferred is not None:
-        chain = deferred.chain
-        tensors += deferred.value, chain.input_bias, chain.residual, chain.gate
-    return tensors
+def _get_operands(norm: Norm | None, chain: PendingChain | None = None) -> tuple[Any, ...]:
+    """Return the tensors that ``norm`` and the other steps of ``chain`` read."""
+    tensors = (chain.result.value, chain.input_bias, chain.residual, chain.gate) if chain else ()
+    if norm is None:
+        return tensors
+    statistics = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    return *tensors, *statistics, norm.weight, norm.bias
 
 
 def _rank_operand(deferred: Deferred, operator: str) -> int:

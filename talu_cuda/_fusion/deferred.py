@@ -1,25 +1,38 @@
 """The value that rewritten code holds in place of a tensor."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._ops.chain import Chain
 from .._torch_compat import map_instances
 
 
+@dataclass(eq=False, slots=True)
 class PendingChain(Chain):
-    """A chain that later operations may still extend."""
+    """A chain that later operations may still extend. A copy by ``replace`` resets these fields.
 
-    builder: Any = None  # The `ChainBuilder` that evaluates it.
-    steps: tuple[str, ...] = ()
-    act: Any = None  # The TaLU module.
-    layer: Any = None  # What runs the norm separately, or else the convolution of ``input_bias``.
-    statistics: tuple[Any, ...] = ()  # The buffers that the norm updates.
-    is_residual_shared = False  # Whether other code may overwrite ``residual`` before backward.
-    # What the separate ops would convert the input to. The fused op keeps its dtype and layout.
-    dtype: Any = None
-    needs_contiguous = False
-    consumer_weight: Any = None  # Set if a convolution is the result's only user.
+    Attributes:
+        builder, result: the `ChainBuilder` that evaluates it, and the `Deferred` that holds it.
+        act: the TaLU module.
+        layer: what runs the norm separately, or else the convolution of ``input_bias``.
+        statistics: the buffers that the norm updates.
+        dtype, needs_contiguous: what the separate ops' output has. A fused op keeps its input's.
+        is_input_shared, is_residual_shared: whether the op must save a copy of that tensor.
+        consumer_weight: set if a convolution is the result's only user.
+    """
+
+    builder: Any = field(default=None, init=False)
+    result: Any = field(default=None, init=False)
+    steps: tuple[str, ...] = field(default=(), init=False)
+    act: Any = field(default=None, init=False)
+    layer: Any = field(default=None, init=False)
+    statistics: tuple[Any, ...] = field(default=(), init=False)
+    dtype: Any = field(default=None, init=False)
+    needs_contiguous: bool = field(default=False, init=False)
+    is_input_shared: bool = field(default=False, init=False)
+    is_residual_shared: bool = field(default=False, init=False)
+    consumer_weight: Any = field(default=None, init=False)
 
 
 class Deferred:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from .._ops.builtin_layers import BATCH_NORM_RANKS, GROUP_NORM_RANKS, get_override_reason
 from .._ops.chain import BATCH, GROUP, RUNNING, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
-from .._torch_compat import torch_assert
+from .._torch_compat import get_buffers, is_defined_in, torch_assert
 from ..modules import BatchNormTaLU1d, BatchNormTaLU2d, BatchNormTaLU3d, TaLU
 from .patterns import ADD, BATCH_NORM, GROUP_NORM, INSTANCE_NORM, MULTIPLY, POOL, TALU
 
@@ -33,7 +33,6 @@ _PURE_LAYERS = (
     *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool3d),
     *(nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d),
 )
-_LORA_PARTS = (nn.Linear, nn.Dropout, nn.Identity)
 # Each exact class with its kind.
 LAYERS: dict[Any, str] = {
     TaLU: TALU,
@@ -46,6 +45,12 @@ LAYERS: dict[Any, str] = {
     **dict.fromkeys((BatchNormTaLU1d, BatchNormTaLU2d, BatchNormTaLU3d), BLOCK),
     **dict.fromkeys(CONVOLUTIONS, CONVOLUTION),
     **dict.fromkeys(_PURE_LAYERS, PURE),
+}
+# The same for optional libraries, by the module and the name of the class.
+FROZEN_NORM, LORA = "frozen norm", "LoRA"
+_LIBRARY_LAYERS = {
+    ("torchvision.ops.misc", "FrozenBatchNorm2d"): FROZEN_NORM,
+    ("peft.tuners.lora.layer", "Linear"): LORA,
 }
 
 # By the name that the rewriter gives it: the function, its step, and whether it is in place.
@@ -104,23 +109,38 @@ def is_plain_attribute(owner: Any, name: str) -> bool:
     if hasattr(cls, name):
         member = getattr(cls, name)
         return isinstance(member, FunctionType) or type(member) in SIDE_EFFECT_FREE_TYPES
-    return not hasattr(cls, "__getattr__") or cls.__getattr__ is MODULE_GETATTR
+    if not hasattr(cls, "__getattr__") or cls.__getattr__ is MODULE_GETATTR:
+        return True
+    # That of diffusers' models only adds a look-up in their configuration.
+    return is_defined_in(cls.__getattr__, "diffusers.models")
 
 
 def is_pure_function(function: Any) -> bool:
     return any(function is each for each in _PURE_FUNCTIONS)
 
 
-def is_lora_layer(module: nn.Module) -> bool:
-    """Whether it is PEFT's plain LoRA around an ``nn.Linear``, which is as pure as that layer."""
-    cls = type(module)
-    if (cls.__module__, cls.__name__) != ("peft.tuners.lora.layer", "Linear"):
-        return False
-    return not getattr(module, "lora_variant", True) and all(
-        type(each) in (nn.ModuleDict, nn.ParameterDict)
-        or (type(each) in (cls, *_LORA_PARTS) and get_override_reason(each) is None)
-        for each in module.modules()
+def get_library_kind(module: nn.Module) -> str | None:
+    return _LIBRARY_LAYERS.get((type(module).__module__, type(module).__name__))
+
+
+def is_plain_lora(layer: nn.Module) -> bool:
+    """Whether the `LORA` layer only calls built-in layers, and so is `PURE`."""
+    return not getattr(layer, "lora_variant", True) and all(
+        type(each) in (type(layer), nn.ModuleDict, nn.ParameterDict)
+        or (type(each) in (nn.Linear, nn.Dropout, nn.Identity) and not get_override_reason(each))
+        for each in layer.modules()
     )
+
+
+def make_frozen_norm(layer: Any) -> Norm | None:
+    """What a `FROZEN_NORM` layer does, unless its buffers were replaced by something else."""
+    buffers = get_buffers(layer)
+    weight, bias = buffers.get("weight"), buffers.get("bias")
+    mean, var = buffers.get("running_mean"), buffers.get("running_var")
+    for buffer in (weight, bias, mean, var):
+        if type(buffer) is not Tensor or buffer.requires_grad or buffer.dtype is not weight.dtype:
+            return None
+    return Norm(RUNNING, weight, bias, layer.eps, mean, var)
 
 
 def is_introspection(function: Any, args: tuple[Any, ...]) -> bool:

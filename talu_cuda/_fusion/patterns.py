@@ -1,14 +1,14 @@
 """The chains of steps that run as one op, and the conditions of each step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._ops.builtin_layers import call_batch_norm, get_alpha_for_input, is_alpha_on_channel_dim
-from .._ops.chain import AFFINE, GROUP, TALU_FIRST, Norm
+from .._ops.chain import AFFINE, TALU_FIRST, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
 from .._ops.recompute import OutputCallback
 from .._ops.runner import run_chain
@@ -17,6 +17,7 @@ from .._torch_compat import (
     get_alpha,
     get_checkpoint_frame,
     get_weight_and_bias,
+    suggest_memory_format,
 )
 from .deferred import Deferred, PendingChain
 
@@ -58,162 +59,150 @@ UNKNOWN_CODE = (
 NO_PATTERN = "the {pattern} before it is part of a chain that matches no pattern"
 OTHER_DIM = "its alphas lie along another dim than the channels; use dim=1"
 
-
-class Step(NamedTuple):
-    """Both functions take a `Deferred` and the step's operand.
-
-    Attributes:
-        get_skip_reason: returns why the step cannot extend the chain, or start one, or else None.
-        attach: adds the step to the chain.
-    """
-
-    get_skip_reason: Callable[[Deferred, Any], str | None]
-    attach: Callable[[Deferred, Any], None]
+_EMPTY_CHAIN = PendingChain(1.0)
 
 
-def _check_bias(deferred: Deferred, layer: Any) -> str | None:
-    weight, bias = get_weight_and_bias(layer)
-    is_foldable = (
-        type(bias) in BASE_TENSOR_TYPES
-        and _get_device_type(bias) in BIAS_FOLDING_DEVICE_TYPES
-        and type(weight) in BASE_TENSOR_TYPES
+def can_fold_bias(layer: Any, weight: Tensor, bias: Tensor, input: Tensor) -> bool:
+    """The condition of `BIAS`, which must be known before the convolution ``layer`` runs."""
+    return (
+        _get_device_type(bias) in BIAS_FOLDING_DEVICE_TYPES
+        and {type(weight), type(bias)} <= BASE_TENSOR_TYPES
         # A depthwise convolution of contiguous input adds its bias in its own kernel.
-        and not (1 < layer.groups == layer.in_channels and deferred.value.is_contiguous())
+        and not (1 < layer.groups == layer.in_channels and input.is_contiguous())
     )
-    return None if is_foldable else NO_PATTERN
 
 
-def _attach_bias(deferred: Deferred, layer: Any) -> None:
-    deferred.chain.input_bias, deferred.chain.layer = get_weight_and_bias(layer)[1], layer
+def _append_bias(deferred: Deferred, chain: PendingChain, layer: Any) -> None:
+    chain.input_bias, chain.layer = get_weight_and_bias(layer)[1], layer
 
 
-def _check_norm(deferred: Deferred, norm: Norm) -> str | None:
+def _append_batch_norm(deferred: Deferred, chain: PendingChain, norm: Norm) -> str | None:
     input = deferred.value
-    if deferred.chain is not None and deferred.chain.act is not None:
-        return _check_after_activation(deferred, None)
-    if input.is_contiguous() or has_standard_layout(input):
-        return None
-    # Of any other layout, the built-in op's output is certain only where it is contiguous.
-    may_be_channels_last = input.dim() > 3 and not (
-        input.shape[1] > 1 and input.shape[-1] > 1 and input.stride(1) > input.stride(-1)
-    )
-    return NO_PATTERN if may_be_channels_last or not (input.is_cpu or norm.kind == GROUP) else None
-
-
-def _attach_batch_norm(deferred: Deferred, norm: Norm) -> None:
-    chain = deferred.chain
-    chain.norm, chain.needs_contiguous = norm, not has_standard_layout(deferred.value)
     if chain.act is not None:
+        if not _can_follow_activation(deferred, chain, None):
+            return NO_PATTERN
         chain.order, chain.dim = TALU_FIRST, 1
+    elif not has_standard_layout(input):
+        # On the CPU the built-in op's output is then contiguous, or else perhaps channels-last.
+        is_certain = input.dim() < 4 or (
+            input.shape[1] > 1 and input.shape[-1] > 1 and input.stride(1) > input.stride(-1)
+        )
+        if not (is_certain and input.is_cpu):
+            return NO_PATTERN
+        chain.needs_contiguous = True
+    chain.norm = norm
+    return None
 
 
-def _attach_instance_norm(deferred: Deferred, norm: Norm) -> None:
-    deferred.chain.norm, deferred.chain.needs_contiguous = norm, not deferred.value.is_contiguous()
+def _append_instance_norm(deferred: Deferred, chain: PendingChain, norm: Norm) -> None:
+    chain.norm, chain.needs_contiguous = norm, not deferred.value.is_contiguous()
 
 
-def _attach_group_norm(deferred: Deferred, norm: Norm) -> None:
+def _append_group_norm(deferred: Deferred, chain: PendingChain, norm: Norm) -> str | None:
     input, device_type = deferred.value, _get_device_type(deferred.value)
-    keeps_layout = device_type in CHANNELS_LAST_GROUP_NORM_DEVICE_TYPES
-    (_attach_batch_norm if keeps_layout else _attach_instance_norm)(deferred, norm)
+    _append_instance_norm(deferred, chain, norm)
     if device_type in FLOAT32_GROUP_NORM_DEVICE_TYPES and torch.is_autocast_enabled(device_type):
-        deferred.chain.dtype = torch.promote_types(input.dtype, torch.float32)
+        chain.dtype = torch.promote_types(input.dtype, torch.float32)
+    if chain.needs_contiguous and device_type in CHANNELS_LAST_GROUP_NORM_DEVICE_TYPES:
+        # The built-in op's rule is slow, and differs only by the strides of dims of size 1.
+        is_standard = has_standard_layout(input)
+        if (is_standard and 1 not in input.shape) or suggest_memory_format(input) != torch.contiguous_format:
+            chain.needs_contiguous = False
+            return None if is_standard else NO_PATTERN
+    return None
 
 
-def _check_vector(deferred: Deferred, vector: Tensor) -> str | None:
-    is_supported = vector.is_floating_point() and has_standard_layout(deferred.value)
-    return None if is_supported else NO_PATTERN
+def _append_scale(deferred: Deferred, chain: PendingChain, scale: Tensor) -> str | None:
+    if not (scale.is_floating_point() and has_standard_layout(deferred.value)):
+        return NO_PATTERN
+    chain.norm = Norm(AFFINE, scale)
+    chain.dtype = torch.promote_types(deferred.value.dtype, scale.dtype)
+    return None
 
 
-def _attach_scale(deferred: Deferred, scale: Tensor) -> None:
-    deferred.chain.norm = Norm(AFFINE, scale)
-    deferred.chain.dtype = torch.promote_types(deferred.value.dtype, scale.dtype)
-
-
-def _attach_shift(deferred: Deferred, shift: Tensor) -> None:
-    chain = deferred.chain
+def _append_shift(deferred: Deferred, chain: PendingChain, shift: Tensor) -> str | None:
+    if not (shift.is_floating_point() and has_standard_layout(deferred.value)):
+        return NO_PATTERN
     chain.dtype = torch.promote_types(chain.dtype or deferred.value.dtype, shift.dtype)
     if chain.norm is None:
         chain.input_bias = shift
     else:
         chain.norm.bias = shift
-
-
-def _attach_residual(deferred: Deferred, residual: Tensor) -> None:
-    deferred.chain.residual = residual
-
-
-def _check_activation(deferred: Deferred, act: Any) -> str | None:
-    """A fused op saves its operands for backward, where the separate ops save the TaLU's input."""
-    input, chain = deferred.value, deferred.chain
-    if chain is None:
-        overwrites_shared_input = act.inplace and not deferred.is_exclusive
-        return NO_PATTERN if overwrites_shared_input or not input.is_floating_point() else None
-    if act.dim != 1 and chain.steps != (ADD,) and not is_alpha_on_channel_dim(act):
-        return OTHER_DIM
-    if not torch.is_grad_enabled():
-        return None
-    norm = chain.norm
-    if SCALE in chain.steps:
-        is_input_saved = norm.weight.requires_grad
-    else:
-        is_input_saved = norm is not None and (
-            input.requires_grad or _any_requires_grad(chain.input_bias, norm.weight, norm.bias)
-        )
-    if is_input_saved or input is deferred.saved_input or not _needs_grad(input, chain, act):
-        return None
-    if not deferred.is_exclusive:
-        return "the fused op would save a tensor that other code may overwrite"
-    if chain.residual is not None and chain.residual is not deferred.saved_input:
-        return "the fused op would save both terms of the add, which takes more memory"
     return None
 
 
-def _attach_activation(deferred: Deferred, act: Any) -> None:
-    input, chain = deferred.value, deferred.chain
-    chain.act, chain.alpha = act, get_alpha_for_input(act, input, chain.residual)
-    if chain.norm is None and chain.input_bias is None:
+def _append_residual(deferred: Deferred, chain: PendingChain, residual: Tensor) -> None:
+    chain.residual = residual
+
+
+def _append_activation(deferred: Deferred, chain: PendingChain, act: Any) -> str | None:
+    """A fused op saves its operands for backward, where the separate ops save the TaLU's input."""
+    input, norm, residual = deferred.value, chain.norm, chain.residual
+    if not chain.steps:
+        if (act.inplace and not deferred.is_exclusive) or not input.is_floating_point():
+            return NO_PATTERN
+    elif act.dim != 1 and chain.steps != (ADD,) and not is_alpha_on_channel_dim(act):
+        return OTHER_DIM
+    elif torch.is_grad_enabled():
+        vectors: Any = (chain.input_bias, norm.weight, norm.bias) if norm else (chain.input_bias,)
+        is_trainable = input.requires_grad or _any_requires_grad(*vectors)
+        if is_trainable or _any_requires_grad(get_alpha(act), residual):
+            # A norm saves its input for any gradient, and a scale only for its own.
+            is_saved = norm and (vectors[1].requires_grad if SCALE in chain.steps else is_trainable)
+            if not (is_saved or input is deferred.saved_input):
+                # Only in place of both a scale and a shift does a copy of the input pay off.
+                if not (deferred.is_exclusive or chain.steps == (SCALE, SHIFT)):
+                    return "the fused op would save a tensor that other code may overwrite"
+                if residual is not None and residual is not deferred.saved_input:
+                    return "the fused op would save both terms of the add, which takes more memory"
+                chain.is_input_shared = not deferred.is_exclusive
+            if chain.is_residual_shared:
+                chain.residual = residual.clone()  # type: ignore[union-attr]
+    chain.act, chain.alpha = act, get_alpha_for_input(act, input, residual)
+    if norm is None and chain.input_bias is None:
         chain.dim = act.dim
-    if chain.is_residual_shared and torch.is_grad_enabled() and _needs_grad(input, chain, act):
-        chain.residual = chain.residual.clone()
+    return None
 
 
-def _check_after_activation(deferred: Deferred, gate: Tensor | None) -> str | None:
-    """The op of a longer chain must keep the layout, and be free to save the TaLU's input."""
-    input, chain = deferred.value, deferred.chain
-    if gate is None and not (has_standard_layout(input) and is_alpha_on_channel_dim(chain.act)):
+def _append_gate(deferred: Deferred, chain: PendingChain, gate: Tensor) -> str | None:
+    if not _can_follow_activation(deferred, chain, gate):
         return NO_PATTERN
-    if not torch.is_grad_enabled() or input.requires_grad or chain.alpha.requires_grad:
-        return None
-    is_safe = deferred.is_exclusive if gate is None else not gate.requires_grad
-    return None if is_safe else NO_PATTERN
+    chain.gate = gate
+    return None
 
 
-def _attach_gate(deferred: Deferred, gate: Tensor) -> None:
-    deferred.chain.gate = gate
-
-
-def _check_pooling(deferred: Deferred, _: None) -> str | None:
+def _append_pooling(deferred: Deferred, chain: PendingChain, _: None) -> str | None:
     shape = deferred.value.shape
     if len(shape) != 4 or 0 in shape or shape[2] == 1 or shape[3] == 1:
         return NO_PATTERN
-    return _check_after_activation(deferred, None) if deferred.chain.steps == (TALU,) else None
+    if chain.steps == (TALU,) and not _can_follow_activation(deferred, chain, None):
+        return NO_PATTERN
+    chain.pool, chain.dim = True, 1
+    return None
 
 
-def _attach_pooling(deferred: Deferred, _: None) -> None:
-    deferred.chain.pool, deferred.chain.dim = True, 1
+def _can_follow_activation(deferred: Deferred, chain: Any, gate: Tensor | None) -> bool:
+    """Whether the op of a longer chain keeps the layout, and may save the TaLU's input."""
+    input = deferred.value
+    if gate is None and not (has_standard_layout(input) and is_alpha_on_channel_dim(chain.act)):
+        return False
+    if not torch.is_grad_enabled() or input.requires_grad or chain.alpha.requires_grad:
+        return True
+    return deferred.is_exclusive if gate is None else not gate.requires_grad
 
 
-STEPS = {
-    BIAS: Step(_check_bias, _attach_bias),
-    BATCH_NORM: Step(_check_norm, _attach_batch_norm),
-    GROUP_NORM: Step(_check_norm, _attach_group_norm),
-    INSTANCE_NORM: Step(_check_norm, _attach_instance_norm),
-    SCALE: Step(_check_vector, _attach_scale),
-    SHIFT: Step(_check_vector, _attach_shift),
-    ADD: Step(lambda deferred, residual: None, _attach_residual),
-    TALU: Step(_check_activation, _attach_activation),
-    MULTIPLY: Step(_check_after_activation, _attach_gate),
-    POOL: Step(_check_pooling, _attach_pooling),
+# Each entry appends its step to the chain of a `Deferred`, or returns the reason why it cannot.
+STEPS: dict[str, Callable[[Deferred, PendingChain, Any], str | None]] = {
+    BIAS: _append_bias,
+    BATCH_NORM: _append_batch_norm,
+    GROUP_NORM: _append_group_norm,
+    INSTANCE_NORM: _append_instance_norm,
+    SCALE: _append_scale,
+    SHIFT: _append_shift,
+    ADD: _append_residual,
+    TALU: _append_activation,
+    MULTIPLY: _append_gate,
+    POOL: _append_pooling,
 }
 
 
@@ -225,7 +214,7 @@ def match_operator(
     None means that no step has the operator's shape, dtype and layout. ``is_swapped`` says that
     ``operand`` is the operator's left one, which decides the layout and may be overwritten.
     """
-    input, chain = deferred.value, deferred.chain or PendingChain
+    input, chain = deferred.value, deferred.chain or _EMPTY_CHAIN
     dtype, shape, operand_shape = chain.dtype or input.dtype, input.shape, operand.shape
     if chain.pool or not dtype.is_floating_point:
         return None
@@ -245,20 +234,21 @@ def match_operator(
     return SHIFT if step == ADD else SCALE
 
 
-def run_pattern(deferred: Deferred, on_output: OutputCallback | None) -> Tensor:
+def run_pattern(chain: PendingChain, on_output: OutputCallback | None) -> Tensor:
     """Run the chain as one op, or step by step if it ended before a TaLU."""
-    input, chain = deferred.value, deferred.chain
+    input = chain.result.value
     if chain.act is None:
         return _run_separately(input, chain)
     # In grad mode, overwriting the input would cost a copy of it for backward.
     if len(chain.steps) == 1 and chain.act.inplace and not torch.is_grad_enabled():
         return chain.act.forward(input)
-    if chain.needs_contiguous or (chain.dtype is not None and chain.dtype != input.dtype):
-        input = _convert_input(input, chain, deferred.is_exclusive)
+    is_promoted = chain.dtype is not None and chain.dtype != input.dtype
+    if is_promoted or chain.needs_contiguous or chain.is_input_shared:
+        input = _convert_input(input, chain)
     return run_chain(input, chain, on_output)
 
 
-def _convert_input(input: Tensor, chain: PendingChain, is_exclusive: bool) -> Tensor:
+def _convert_input(input: Tensor, chain: PendingChain) -> Tensor:
     """Give ``input`` the dtype and the layout of the separate ops' output."""
     dtype, needs_contiguous = chain.dtype or input.dtype, chain.needs_contiguous
     # A convolution would undo either conversion.
@@ -271,7 +261,7 @@ def _convert_input(input: Tensor, chain: PendingChain, is_exclusive: bool) -> Te
     if needs_contiguous:
         return input.to(dtype, memory_format=torch.contiguous_format, copy=True)
     # The separate ops save their copy, so other code may overwrite the input.
-    return input.to(dtype, copy=torch.is_grad_enabled() and not is_exclusive)
+    return input.to(dtype, copy=torch.is_grad_enabled() and not chain.result.is_exclusive)
 
 
 def _run_separately(input: Tensor, chain: PendingChain) -> Tensor:
@@ -299,13 +289,8 @@ def _add_term(input: Tensor, term: Tensor, is_temporary: bool) -> Tensor:
     return input.add_(term) if is_inplace else input + term
 
 
-def _needs_grad(input: Tensor, chain: PendingChain, act: Any) -> bool:
-    weight, bias = (None, None) if chain.norm is None else (chain.norm.weight, chain.norm.bias)
-    return _any_requires_grad(input, get_alpha(act), chain.input_bias, chain.residual, weight, bias)
-
-
 def _any_requires_grad(*tensors: Tensor | None) -> bool:
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return True in [tensor is not None and tensor.requires_grad for tensor in tensors]
 
 
 def _get_device_type(tensor: Tensor) -> str:

@@ -197,7 +197,7 @@ class PredictingContext(RecordingContext):
     def run_layer(self, function: Any, *args: Any) -> Symbol:
         return Symbol()
 
-    def run_steps(self, deferred: Deferred, reason: str) -> Symbol:
+    def run_steps(self, chain: Any, reason: str) -> Symbol:
         return Symbol()
 
     def is_alias(self, buffer: Any, tensor: Any) -> bool:

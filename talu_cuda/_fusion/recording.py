@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._ops.builtin_layers import get_override_reason, is_alpha_on_channel_dim
+from .._ops.chain import Norm
 from .._torch_compat import BatchNormBase, NormBase, has_no_hooks
 from ..modules import BatchNormTaLU2d, TaLU
-from .deferred import Deferred
+from .deferred import Deferred, PendingChain
 from .op_registry import CONVOLUTIONS, LAYERS
 from .patterns import ADD, BATCH_NORM, INSTANCE_NORM, OTHER_DIM, SCALE, SHIFT, TALU
 from .rewriter import CONTEXT, Rewritten
@@ -108,26 +109,24 @@ class RecordingContext(Context):
         self.recorder.entered_modules.add(owner)
         return super().run_body(rewritten, owner, args, kwargs)
 
-    def extend_chain(self, deferred: Deferred, step: str, operand: Any) -> Deferred:
-        result = super().extend_chain(deferred, step, operand)
+    def defer_step(self, deferred: Deferred, step: str, operand: Any) -> Deferred | None:
+        if (result := super().defer_step(deferred, step, operand)) is None:
+            return None
         if step == TALU:
             self.indices[result.chain] = len(self.recorder.records)
             self.recorder.records.append(Record(operand))
-        elif (step in (SCALE, SHIFT) or operand is result.chain.norm is not None) and (
-            frame := _find_user_frame()
-        ):
+        elif (step in (SCALE, SHIFT) or type(operand) is Norm) and (frame := _find_user_frame()):
             self.callers[result.chain] = frame.f_locals.get(frame.f_code.co_varnames[0])
         return result
 
-    def run_pattern(self, deferred: Deferred, reason: str) -> Any:
-        chain = deferred.chain
+    def run_pattern(self, chain: PendingChain, reason: str) -> Any:
         pattern, caller = " -> ".join(chain.steps), self.callers.pop(chain, None)
         if chain.act is None:
             frame = _find_user_frame()
             location = f" (line {frame.f_lineno} of {frame.f_code.co_qualname})" if frame else ""
             reason = reason.format(pattern=pattern, location=location)
         else:
-            origins = [self.get_origin(each) for each in (deferred.value, chain.residual)]
+            origins = [self.get_origin(each) for each in (chain.result.value, chain.residual)]
             input_reason = origins[0].reason if pattern == TALU else None
             if chain.norm is None and ADD in chain.steps:
                 # Either term may be the norm that the site was written to have.
@@ -136,13 +135,13 @@ class RecordingContext(Context):
             record = Record(chain.act, pattern, layer, input_reason)
             self.recorder.records[self.indices.pop(chain)] = record
             reason = f"its input is the output of another site ({pattern})"
-        output = self.run_steps(deferred, reason)
+        output = self.run_steps(chain, reason)
         is_norm = chain.act is None and chain.norm is not None and SCALE not in chain.steps
         self.origins[id(output)] = weakref.ref(output), _Origin(reason, is_norm)
         return output
 
-    def run_steps(self, deferred: Deferred, reason: str) -> Any:
-        return super().run_pattern(deferred, reason)
+    def run_steps(self, chain: PendingChain, reason: str) -> Any:
+        return super().run_pattern(chain, reason)
 
     def set_producer(self, output: Any, module: nn.Module, args: Any) -> None:
         if type(output) in self.tensor_types:

@@ -26,7 +26,16 @@ from ..modules import is_fusable_pair
 from . import op_registry
 from .chains import ChainBuilder
 from .deferred import Deferred
-from .op_registry import BLOCK, CONVOLUTION, DROPOUT, IDENTITY, LAYERS, NUMBER_TYPES, PURE
+from .op_registry import (
+    BLOCK,
+    CONVOLUTION,
+    DROPOUT,
+    FROZEN_NORM,
+    IDENTITY,
+    LAYERS,
+    NUMBER_TYPES,
+    PURE,
+)
 from .patterns import (
     BATCH_NORM,
     BIAS,
@@ -35,8 +44,10 @@ from .patterns import (
     MULTIPLE_USERS,
     NO_PATTERN,
     POOL,
-    STEPS,
+    SCALE,
+    SHIFT,
     TALU,
+    can_fold_bias,
     has_standard_layout,
 )
 from .rewriter import Rewritten, get_bound_forward, get_rewritten
@@ -125,8 +136,8 @@ class Context(ChainBuilder):
 
     def apply_operator(self, name: str, left: Any, right: Any) -> Any:
         function, step, is_inplace = op_registry.OPERATORS[name]
-        if step is not None and self.is_tensor(left) and self.is_tensor(right):
-            left, right = self.read_input(left), self.read_input(right)
+        if step and (first := self.read_input(left)) and (second := self.read_input(right)):
+            left, right = first, second
             # Under `no_grad`, only the in-place operator leaves its target in the graph.
             if (
                 not is_inplace
@@ -160,7 +171,10 @@ class Context(ChainBuilder):
     def call_unary(self, function: Any, input: Any) -> Deferred | None:
         """Return the call's result if it is a `Deferred`. Else do as `call`, and push its flag."""
         cls: Any = type(function)
-        if cls in LAYERS and self.is_unmodified(function):
+        if cls in LAYERS and not (
+            (self.hooked_modules is not None and self.was_hooked(function))
+            or get_override_reason(function)
+        ):
             kind = LAYERS[cls]
             is_temporary = type(input) is Deferred and input.is_exclusive
             deferred = input if is_temporary else self.read_input(input)
@@ -239,7 +253,7 @@ class Context(ChainBuilder):
         input = self.evaluate_layer_input(deferred)
         is_folded = (
             bias is not None
-            and STEPS[BIAS].get_skip_reason(deferred, layer) is None
+            and can_fold_bias(layer, weight, bias, input)
             and self.has_shape(input, (weight.dim(),), layer.in_channels)
         )
         output = self.run_layer(_convolve, layer, input, weight, None if is_folded else bias)
@@ -250,7 +264,7 @@ class Context(ChainBuilder):
         if not deferred.is_exclusive and output.dtype is input.dtype and layer.padding != "same":
             saved_input = input
         result = Deferred(output, True, saved_input if output.requires_grad else None)
-        return self.extend_chain(result, BIAS, layer) if is_folded else result
+        return self.defer_step(result, BIAS, layer) if is_folded else result
 
     def call_batch_norm(self, bn: Any, deferred: Deferred) -> Deferred | None:
         if not self.has_shape(deferred.value, BATCH_NORM_RANKS[type(bn)], bn.num_features):
@@ -316,11 +330,28 @@ class Context(ChainBuilder):
     def call_module(self, module: Any, input: Any) -> Any:
         if type(module) is nn.SyncBatchNorm and not self.is_compiling:
             return self.run_layer(call_batch_norm, module, self.flush(input))
-        if (self.pending or self.recomputation) and op_registry.is_lora_layer(module):
+        kind = op_registry.get_library_kind(module)
+        if kind is None or self.was_hooked(module) or get_override_reason(module):
+            return None
+        if (deferred := self.read_input(input)) is None:
+            return None
+        if kind == FROZEN_NORM:
+            return self.call_frozen_norm(module, deferred)
+        # Checking every part of an adapter takes longer than anything that it gains by itself.
+        if (self.pending or self.recomputation) and op_registry.is_plain_lora(module):
             hooked_modules = [each for each in module.modules() if self.was_hooked(each)]
-            if not hooked_modules and (deferred := self.read_input(input)) is not None:
-                return self.call_other_layer(module, PURE, deferred)
+            return None if hooked_modules else self.call_other_layer(module, PURE, deferred)
         return None
+
+    def call_frozen_norm(self, layer: Any, deferred: Deferred) -> Deferred | None:
+        """The kernel derives the scale and the shift, which takes the layer nine small ops."""
+        norm: Any = op_registry.make_frozen_norm(layer)
+        if norm is None or not self.has_shape(deferred.value, (4,), norm.weight.numel()):
+            return None
+        if (result := self.defer_step(deferred, SCALE, norm.weight)) is not None:
+            result.chain.steps += (SHIFT,)
+            result.chain.norm, result.chain.layer = norm, layer
+        return result
 
     def call_function(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is torch.add or function is torch.mul:
@@ -385,17 +416,13 @@ class Context(ChainBuilder):
             deferred.value if deferred.chain is None else self.evaluate_chain(deferred, NO_PATTERN)
         )
 
-    def is_unmodified(self, layer: nn.Module) -> bool:
-        was_hooked = self.hooked_modules is not None and self.was_hooked(layer)
-        return not was_hooked and get_override_reason(layer) is None
-
     def is_unrelated_batch_counter(self, tensor: Any) -> bool:
         """Whether it is like ``num_batches_tracked``, and no pending chain reads or writes it."""
         is_counter = (
             type(tensor) is not Deferred and self.is_dense(tensor) and tensor.dtype is torch.int64
         )
         return is_counter and not any(
-            each.chain.norm is not None and each.chain.norm.num_batches_tracked is not None
+            each.norm is not None and each.norm.num_batches_tracked is not None
             for each in self.pending
         )
 

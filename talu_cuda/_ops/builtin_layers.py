@@ -40,11 +40,8 @@ def get_override_reason(module: nn.Module) -> str | None:
     """Why calling ``module`` may do more than the ``forward`` that its class defines, or None."""
     if not has_no_hooks(module):
         return "has hooks; remove them"
-    return "has a patched forward" if _has_patched_forward(module) else None
-
-
-def _has_patched_forward(module: nn.Module) -> bool:
-    return "forward" in module.__dict__ or is_forward_patched(type(module))
+    is_patched = "forward" in module.__dict__ or is_forward_patched(type(module))
+    return "has a patched forward" if is_patched else None
 
 
 def get_hooked_modules() -> set[nn.Module] | None:
@@ -106,7 +103,8 @@ def call_batch_norm(bn: Any, input: Any) -> Any:
         or not isinstance(input, Tensor)
         or should_decompose("norm_talu", input)
         or get_sync_group(bn) is None
-        or _has_patched_forward(bn)
+        or "forward" in vars(bn)
+        or is_forward_patched(type(bn))
     ):
         return bn(input)
 

@@ -25,7 +25,7 @@ _KIND_MASK, _POOL = 3, 8
 ABSENT, AS_BIAS, AS_ADDEND, AS_FACTOR = 0, 1, 2, 3
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Norm:
     """A normalization along dim 1. It keeps its input's dtype.
 
@@ -45,7 +45,7 @@ class Norm:
     group_count: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Chain:
     """The steps of one op.
 

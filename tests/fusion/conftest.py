@@ -35,11 +35,11 @@ def fused_call_counts(monkeypatch):
     counts, run_pattern = Counter(), patterns.run_pattern
     has_kernels = os.environ["TALU_BACKEND"] == "native"
 
-    def run_and_count(deferred, *args):
+    def run_and_count(chain, *args):
         with OperatorRecorder() as recorder:
-            output = run_pattern(deferred, *args)
+            output = run_pattern(chain, *args)
         is_one_kernel = recorder.namespaces == ["talu_cuda"] or not has_kernels
-        if (pattern := " -> ".join(deferred.chain.steps)) in patterns.PATTERNS and is_one_kernel:
+        if (pattern := " -> ".join(chain.steps)) in patterns.PATTERNS and is_one_kernel:
             counts[pattern] += 1
         return output
 

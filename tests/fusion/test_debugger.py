@@ -47,3 +47,12 @@ def test_pdb_reads_a_pending_result():
     torch.testing.assert_close(results[0][:2], results[1][:2])
     assert results[0][2] == results[1][2]
     assert [text.startswith("('value'") for text in results[0][2]] == [True] * len(expressions)
+
+
+def test_earlier_variable_never_shows_a_later_result():
+    x, expressions = make_images(), ["hidden", "total.tolist()[0][0][0]", "normalized"]
+    actual, expected = (
+        run_in_pdb(model, x, 4, expressions)[1]
+        for model in make_fused_and_unfused(make_parent(forward))
+    )
+    assert actual == [*expected[:2], "('value', <fused into its user>)\n"]

@@ -1,5 +1,6 @@
 """Every site of torchvision's and timm's networks is found."""
 
+import copy
 import pickle
 from collections import Counter
 
@@ -18,6 +19,7 @@ from .support import (
     get_patterns,
     make_fused_and_unfused,
     make_images,
+    make_parent,
     make_timm_resnet,
 )
 
@@ -124,3 +126,77 @@ def test_llama_mlp_is_fused(fused_call_counts):
     model.act_fn = TaLU(init=0.5)
     assert_same_step(*make_fused_and_unfused(model), torch.randn(2, 3, 32, dtype=torch.float64))
     assert fused_call_counts == {"TaLU -> multiply": 2}
+
+
+def run_gated_mlp(self, x):
+    return self.down_proj(self.act(self.gate_proj(x)) * self.up_proj(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", [["up_proj"], ["gate_proj", "up_proj", "down_proj"]])
+@pytest.mark.parametrize("fuses_first", [False, True])
+def test_gated_mlp_stays_fused_under_lora(targets, fuses_first, fused_call_counts):
+    peft = pytest.importorskip("peft")
+    layers = {f"{name}_proj": nn.Linear(5, 5) for name in ("gate", "up", "down")}
+    unfused = make_parent(run_gated_mlp, **layers).double()
+    fused = fuse(copy.deepcopy(unfused)) if fuses_first else copy.deepcopy(unfused)
+    for model in (fused, unfused):
+        torch.manual_seed(0)
+        options = {"r": 2, "lora_dropout": 0.2, "init_lora_weights": False}
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=targets, **options), model)
+    fuse(fused, recompute=fuses_first)
+    assert_same_step(fused, unfused, make_images())
+    assert fused_call_counts == {"TaLU -> multiply": 2}
+    assert get_patterns(fused)[0] == "TaLU -> multiply"
+    # A hook inside the adapter is unknown code, which may change what the TaLU reads.
+    for model in (fused, unfused):
+        alpha = model.act.alpha.requires_grad_(False)
+        hook = lambda *_, alpha=alpha: (alpha.data.mul_(2), None)[1]  # noqa: E731
+        model.up_proj.lora_A["default"].register_forward_hook(hook)
+    assert_same_step(fused, unfused, make_images())
+
+
+@pytest.mark.slow
+def test_prediction_claims_no_site_of_mixtral():
+    mixtral = pytest.importorskip("transformers.models.mixtral")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 8}
+    config = mixtral.MixtralConfig(num_attention_heads=2, num_key_value_heads=2, **sizes)
+    model = fuse(convert(mixtral.MixtralModel(config), types=("SiLUActivation",)))
+    (site,) = fusion_report(model)
+    assert not site.fused
+    assert "a decorator decides" in site.reason
+
+
+def build_diffusers_model(name):
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 2}
+    if name == "vae":
+        blocks = ("DownEncoderBlock2D",) * 2, ("UpDecoderBlock2D",) * 2
+        return diffusers.AutoencoderKL(3, 3, *blocks, **sizes), ()
+    blocks = {
+        "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+    }
+    model = diffusers.UNet2DConditionModel(
+        8, 3, 3, cross_attention_dim=4, attention_head_dim=2, **blocks, **sizes
+    )
+    return model, (5, torch.randn(2, 3, 4, dtype=torch.float64))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:convert replaced")
+@pytest.mark.parametrize("name", ["unet", "vae"])
+def test_every_group_norm_site_of_diffusers_is_fused(name, fused_call_counts):
+    model, conditions = build_diffusers_model(name)
+    fused, unfused = make_fused_and_unfused(convert(model, types=(nn.SiLU,)), recompute=True)
+    x, results = torch.randn(2, 3, 8, 8, dtype=torch.float64), []
+    for each in (fused, unfused):
+        output = each(x, *conditions).sample
+        results.append((output, torch.autograd.grad(output.sin().sum(), list(each.parameters()))))
+    torch.testing.assert_close(*results)
+    site_names = [
+        name
+        for name, module in fused.named_modules()
+        if type(module) is nn.GroupNorm and name.endswith(("norm1", "norm2", "conv_norm_out"))
+    ]
+    assert fused_call_counts == {"GroupNorm -> TaLU": len(site_names)}

@@ -7,6 +7,9 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from talu_cuda import TaLU, fuse
@@ -177,3 +180,50 @@ def test_product_with_a_gate_saves_a_handle(output_storages):
     losses = [model(x).sin().sum() for model in (fused, unfused)]
     assert output_storages[-1]() is None
     torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
+
+
+def measure_saved_bytes(model, x):
+    """The bytes of the activations that are alive between forward and backward."""
+    storages = []
+
+    class Tracker(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, torch.Tensor) and not function.is_view:
+                    storages.append(weakref.ref(tensor.untyped_storage()))
+            return result
+
+    with Tracker():
+        loss = model(x).sum()
+    alive = {id(storage): storage for each in storages if (storage := each()) is not None}
+    assert loss.requires_grad
+    return sum(storage.nbytes() for storage in alive.values())
+
+
+def apply_dropout_function(self, x):
+    out = F.dropout(self.act(self.bn(x)), p=0.3, training=self.training)
+    return self.conv(out)
+
+
+@pytest.mark.parametrize(
+    "dropout", [nn.Dropout(0.3), nn.Dropout(0.3, inplace=True), nn.Dropout2d(0.3), None], ids=str
+)
+def test_output_of_a_dropout_is_recomputed(dropout, device):
+    model = nn.Sequential(nn.BatchNorm2d(3), TaLU(), dropout, nn.Conv2d(3, 3, 1))
+    model = make_parent(apply_dropout_function) if dropout is None else model
+    fused, unfused = make_fused_and_unfused(model, device, recompute=True)
+    x = make_images(device, batch=64)
+    assert_same_step(fused, unfused, x)
+    assert measure_saved_bytes(fused, x) < 0.2 * x.nbytes  # The mask takes an eighth.
+
+
+def test_transformer_layer_recomputes_its_feed_forward_activation():
+    layer = nn.TransformerEncoderLayer(4, 2, 256, activation=TaLU(), batch_first=True)
+    model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False)
+    fused, unfused = make_fused_and_unfused(model, recompute=True)
+    x = torch.randn(2, 3, 4, dtype=torch.float64)
+    assert_same_step(fused, unfused, x)
+    # Of the input, the scaled mask and the output, the first and an eighth of the second remain.
+    hidden_bytes = 2 * 3 * 256 * 8
+    assert measure_saved_bytes(unfused, x) - measure_saved_bytes(fused, x) > 1.8 * hidden_bytes

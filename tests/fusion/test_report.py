@@ -1,6 +1,7 @@
 """`fusion_report` says what runs fused, and changes nothing."""
 
 import copy
+import functools
 import random
 
 import pytest
@@ -123,3 +124,25 @@ def test_example_inputs_do_not_initialize_a_lazy_module():
     model(x)
     assert model[0].in_channels == 3
     assert len(fusion_report(model, x).fused) == 1
+
+
+def test_prediction_says_where_it_needs_real_values():
+    def forward(self, x):
+        return self.act(self.norms[x.shape[1]](x))
+
+    model = fuse(make_parent(forward, norms={3: nn.BatchNorm2d(3)}))
+    assert "forward needs real values (KeyError" in fusion_report(model)[0].reason
+    assert fusion_report(model, make_images(dtype=torch.float32))[0].pattern == NORM
+
+
+def test_prediction_claims_no_site_that_a_decorator_may_bypass():
+    def bypass(forward):
+        return functools.wraps(forward)(lambda self, x: forward(self, x) if x is None else x)
+
+    @bypass
+    def forward(self, x):
+        return self.act(self.bn(x))
+
+    model = fuse(make_parent(forward))
+    assert not fusion_report(model).fused
+    assert not fusion_report(model, make_images()).fused

@@ -290,6 +290,7 @@ def test_network(layout, training, device, fused_call_counts):
         (lambda: nn.Conv2d(3, 3, 1), lambda: TaLU(3, dim=-1), (3, 3, 3, 3), False),
         (lambda: nn.Linear(3, 3), lambda: TaLU(3), (3, 3, 3), False),
         (lambda: nn.Conv2d(3, 3, 1), lambda: TaLU(3), (3, 3, 3), False),
+        (lambda: nn.Conv2d(3, 6, 3, groups=3), TaLU, (2, 3, 4, 4), False),
         (lambda: nn.Conv2d(3, 3, 1, bias=False), TaLU, (2, 3, 3, 3), False),
         (lambda: nn.Conv2d(3, 3, 3, 1, 1, padding_mode="reflect"), TaLU, (2, 3, 3, 3), False),
     ],
