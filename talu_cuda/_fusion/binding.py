@@ -107,23 +107,23 @@ class _RewrittenClass:
     def __init__(self, cls: Any) -> None:
         self.cls, self.function = cls, cls.forward
         self.methods = [rewrite_method(method.function) for method in find_methods(cls)]
-        if any(
-            getattr(cls, name, None) is not getattr(object, name, None)
-            for name in _PICKLING_METHODS
-        ):
-            self.skip_reason: str | None = f"{cls.__name__} defines its own pickling"
-        elif not self.methods:
-            self.skip_reason = (
-                f"{inspect.getattr_static(cls, 'forward')!r} is not a Python function"
-            )
-        else:
-            forward = self.methods[0]
-            self.skip_reason = forward.skip_reason
-            try:
-                if forward.body is not None and forward.entry is None:
-                    forward.entry = _make_entry(forward)
-            except SourceError as error:
-                self.skip_reason = str(error)
+        self.entry, self.skip_reason = None, None
+        try:
+            self.entry = self._get_entry()
+        except SourceError as error:
+            self.skip_reason = str(error)
+
+    def _get_entry(self) -> Any:
+        for name in _PICKLING_METHODS:
+            if getattr(self.cls, name, None) is not getattr(object, name, None):
+                raise SourceError(f"{self.cls.__name__} defines its own pickling")
+        if not self.methods:
+            raise SourceError(f"{self.cls.__name__}.forward is not a Python function")
+        forward = self.methods[0]
+        if forward.body is None:
+            raise SourceError(forward.skip_reason)
+        forward.entry = forward.entry or _make_entry(forward)
+        return forward.entry
 
     def is_current(self) -> bool:
         return self.cls.forward is self.function and all(map(Rewritten.is_current, self.methods))
@@ -157,11 +157,8 @@ def _is_forward_replaced(module: nn.Module) -> bool:
         return forward is not None
     # accelerate's `unwrap_model` binds the innermost `__wrapped__` function.
     is_unwrapped = forward.__func__ is inspect.unwrap(type(module).forward)
-    return not (is_unwrapped or _is_entry(forward.__func__))
-
-
-def _is_entry(function: Any) -> bool:
-    return getattr(function, "__globals__", None) is globals()
+    is_entry = getattr(forward.__func__, "__globals__", None) is globals()
+    return not (is_unwrapped or is_entry)
 
 
 def bind_forward(module: nn.Module) -> bool:
@@ -170,7 +167,7 @@ def bind_forward(module: nn.Module) -> bool:
         return False
     state = get_instance_dict(module)
     state.dependency = rewritten
-    for name, function in {"forward": rewritten.methods[0].entry, **_COPY_METHODS}.items():
+    for name, function in {"forward": rewritten.entry, **_COPY_METHODS}.items():
         state[name] = MethodType(function, state.handle)
     return True
 
@@ -216,9 +213,8 @@ def _make_entry(rewritten: Rewritten) -> Any:
     run_decorated = None
     if rewritten.is_decorated:
         run_decorated = replace_unwrapped(rewritten.original, make_function(False, None))
-    entry = functools.update_wrapper(
-        make_function(True, run_decorated), rewritten.original, updated=()
-    )
+    entry = make_function(True, run_decorated)
+    functools.update_wrapper(entry, rewritten.original, updated=())
     entry.__name__ = "forward"  # A bound method pickles as this attribute of its module.
     return entry
 
@@ -237,7 +233,7 @@ def _rebind_forward(module: nn.Module) -> Any:
         return type(module).forward
     rewritten = get_instance_dict(module).dependency = _rewrite_class(type(module))
     bind_forward(module)
-    return type(module).forward if rewritten.skip_reason else rewritten.methods[0].entry
+    return rewritten.entry or type(module).forward
 
 
 for _function in (_make_eager_context, has_builtin_call, ModuleHandle.get_receiver):

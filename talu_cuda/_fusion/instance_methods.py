@@ -7,6 +7,7 @@ The cycle excludes the module, whose deallocation runs the callback that breaks 
 """
 
 import copy
+import gc
 import operator
 import sys
 import weakref
@@ -46,16 +47,23 @@ class ModuleHandle:
         self.state.handle, self.get_module = None, lambda: module
 
     def get_receiver(self) -> nn.Module:
-        """Return the module that a method was called on, two frames above."""
-        # After `other.__dict__ = module.__dict__`, only the caller's frame identifies the receiver.
-        # The other references are the module's, this handle's and the argument.
-        if sys.getrefcount(self.state) > 3 and sys._getframe(1).f_back is not None:
-            frame = sys._getframe(2)
-            caller = frame.f_locals.get("self") if frame.f_globals is _MODULE_GLOBALS else None
-            if getattr(caller, "__dict__", None) is self.state:
-                return caller  # type: ignore[return-value]
+        """Return the module on which the calling method was called."""
         module = self.get_module()
         self.cls = type(module)  # Parametrizations and reloading assign `__class__`.
+        if sys.getrefcount(self.state) <= 3:  # The module's, this handle's and the argument.
+            return module
+        # After `other.__dict__ = module.__dict__`, only `nn.Module.__call__` knows the receiver.
+        frame = sys._getframe(1).f_back
+        if frame is not None and frame.f_globals is _MODULE_GLOBALS:
+            caller = frame.f_locals.get("self")
+            return caller if getattr(caller, "__dict__", None) is self.state else module
+        for other in gc.get_referrers(self.state):
+            if issubclass(type(other), nn.Module) and type(other) is not self.cls:
+                raise RuntimeError(
+                    f"a {type(other).__name__} shares the __dict__ of a fused {self.cls.__name__}, "
+                    "so a direct call of forward is ambiguous. Copy the attributes with "
+                    "__dict__.update instead"
+                )
         return module
 
     def __getattr__(self, name: str) -> Any:

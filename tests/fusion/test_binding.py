@@ -71,6 +71,8 @@ def test_module_that_shares_the_dict_runs_its_own_forward():
     expected = Residual.forward(source, x)
     torch.testing.assert_close((target(x), source(x)), (expected.sum(1), expected))
     assert target.__dict__ is source.__dict__
+    with pytest.raises(RuntimeError, match="Pooled shares the __dict__ of a fused Residual"):
+        target.forward(x)
     del source
     torch.testing.assert_close(target.forward(x), expected.sum(1))
 
