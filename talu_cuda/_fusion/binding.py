@@ -30,7 +30,7 @@ from .decorators import replace_unwrapped
 from .graph_breaks import ResumableContext, skip_top_level_frames
 from .instance_methods import ModuleHandle, get_instance_dict, get_module, has_instance_dict
 from .op_registry import CONVOLUTIONS, LAYERS
-from .rewriter import Rewritten, rewrite_method
+from .rewriter import Rewritten, get_rewritten, rewrite_method
 from .runtime import RECOMPUTE, Context
 from .source import SourceError, find_methods
 
@@ -126,7 +126,8 @@ class _RewrittenClass:
         return forward.entry
 
     def is_current(self) -> bool:
-        return self.cls.forward is self.function and all(map(Rewritten.is_current, self.methods))
+        is_reloaded = any(rewrite_method(each.original) is not each for each in self.methods)
+        return self.cls.forward is self.function and not is_reloaded
 
 
 _rewritten_classes: WeakValueDictionary[int, _RewrittenClass] = WeakValueDictionary()
@@ -173,50 +174,57 @@ def bind_forward(module: nn.Module) -> bool:
 
 
 def _make_entry(rewritten: Rewritten) -> Any:
-    """Return the function that runs ``rewritten.body`` in a new context, inside its decorators."""
-
-    def make_function(is_outermost: bool, run_decorated: Any) -> Any:
-        # A graph break makes Dynamo run this frame eagerly.
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            is_compiling = is_dynamo_compiling()
-            if is_outermost:
-                if type(self) is ModuleHandle:
-                    self = self.get_module() if is_compiling else self.get_receiver()
-                if type(self).forward is not rewritten.original or not rewritten.is_current():
-                    current = type(self).forward if is_compiling else _rebind_forward(self)
-                    return current(self, *args, **kwargs)
-                if run_decorated is not None:
-                    return run_decorated(self, *args, **kwargs)
-            body, context = rewritten.body, None
-            # A captured graph keeps the structure that the user wrote.
-            if is_compiling:
-                if not (is_exporting() or is_transformed()):
-                    context = Context(self.__dict__.get(RECOMPUTE, False))
-            elif (context := _make_eager_context(self)).__class__ is ResumableContext:
-                body = rewritten.get_resumable_body()
-            if context is None or body is None:
-                return rewritten.undecorated(self, *args, **kwargs)
-            try:
-                if len(args) == 1 and not kwargs:  # This avoids merging two dicts.
-                    result = body(self, args[0], _talu_context=context)
-                else:
-                    result = body(self, *args, **kwargs, _talu_context=context)
-            except Exception:
-                context.flush()  # A pending BatchNorm would have updated its statistics by now.
-                raise
-            return context.flush(result)
-
-        # Dynamo caches by code object, and limits the number of entries of each.
-        forward.__code__ = forward.__code__.replace()
-        return forward
-
-    run_decorated = None
+    """Return the function that instances are bound to, with the metadata of the original."""
     if rewritten.is_decorated:
-        run_decorated = replace_unwrapped(rewritten.original, make_function(False, None))
-    entry = make_function(True, run_decorated)
+        rewritten.run_decorated = replace_unwrapped(rewritten.original, _make_runner(rewritten, 0))
+    entry = _make_runner(None, id(rewritten))
     functools.update_wrapper(entry, rewritten.original, updated=())
     entry.__name__ = "forward"  # A bound method pickles as this attribute of its module.
     return entry
+
+
+def _make_runner(decorated: Rewritten | None, expected_id: int) -> Any:
+    """Return a function that runs a body in a new context.
+
+    It runs that of ``decorated``, from inside its decorators, or else that of the class's current
+    ``forward``. The closure of an entry holds only constants, as torch 2.11's Dynamo requires.
+    """
+
+    # A graph break makes Dynamo run this frame eagerly.
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        rewritten, is_compiling = decorated, is_dynamo_compiling()
+        if rewritten is None:
+            if type(self) is ModuleHandle:
+                self = self.get_module() if is_compiling else self.get_receiver()
+            rewritten = get_rewritten(type(self).forward)
+            if not is_compiling and id(rewritten) != expected_id:
+                return _rebind_forward(self)(self, *args, **kwargs)
+            if rewritten is None or rewritten.entry is None:
+                return type(self).forward(self, *args, **kwargs)
+            if rewritten.is_decorated:
+                return rewritten.run_decorated(self, *args, **kwargs)
+        body, context = rewritten.body, None
+        # A captured graph keeps the structure that the user wrote.
+        if is_compiling:
+            if not (is_exporting() or is_transformed()):
+                context = Context(self.__dict__.get(RECOMPUTE, False))
+        elif type(context := _make_eager_context(self)) is ResumableContext:
+            body = rewritten.get_resumable_body()
+        if context is None or body is None:
+            return rewritten.undecorated(self, *args, **kwargs)
+        try:
+            if len(args) == 1 and not kwargs:  # This avoids merging two dicts.
+                result = body(self, args[0], _talu_context=context)
+            else:
+                result = body(self, *args, **kwargs, _talu_context=context)
+        except Exception:
+            context.flush()  # A pending BatchNorm would have updated its statistics by now.
+            raise
+        return context.flush(result)
+
+    # Dynamo caches by code object, and limits the number of entries of each.
+    forward.__code__ = forward.__code__.replace()
+    return forward
 
 
 def _make_eager_context(module: nn.Module) -> Context | None:
@@ -238,7 +246,8 @@ def _rebind_forward(module: nn.Module) -> Any:
 
 for _function in (_make_eager_context, has_builtin_call, ModuleHandle.get_receiver):
     skip_top_level_frames(_function.__code__, is_recursive=False)
-skip_top_level_frames(_rebind_forward.__code__, is_recursive=True)
+for _function in (_rebind_forward, get_rewritten):
+    skip_top_level_frames(_function.__code__, is_recursive=True)
 
 
 def new_fused(cls: type[nn.Module]) -> nn.Module:

@@ -16,7 +16,7 @@ import contextlib
 import functools
 import inspect
 import weakref
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -56,11 +56,12 @@ class Rewritten:
         accepts_deferred: whether its first argument after ``self`` may be a `Deferred`.
         skip_reason: why ``body`` is None.
         entry: for a ``forward``, the function that instances are bound to.
+        run_decorated: for a decorated ``forward``, a copy of the decorators around ``body``.
     """
 
     body: Any = None
     entry: Any = None
-    code: CodeType | None = None
+    run_decorated: Any = None
     skip_reason: str | None = None
     _resumable_body: FunctionType | None = None
     _successor: "Rewritten | None" = None
@@ -87,10 +88,6 @@ class Rewritten:
             with contextlib.suppress(SourceError):
                 self._resumable_body, _ = _rewrite_function(self.undecorated, True)
         return self._resumable_body
-
-    def __getstate__(self) -> dict[str, Any]:
-        """cloudpickle copies an `entry` by value. The copy is stale, and so rewrites again."""
-        return {"original": None, "undecorated": self.undecorated, "is_decorated": False}
 
 
 # By the id of the original. A body holds its class through the closure, so the fused modules own

@@ -116,7 +116,7 @@ def test_forward_keeps_the_state_alive_while_it_is_held(fused_call_counts):
     forward, reference, x = fused.forward, weakref.ref(fused.bn1.weight), make_images()
     fused.shortcut = unfused.shortcut = None
     del fused
-    torch.testing.assert_close(forward(x), unfused(x))
+    torch.testing.assert_close(forward(x).detach(), unfused(x))
     assert fused_call_counts == {NORM: 1, NORM_ADD: 1}
     del forward
     assert reference() is None

@@ -162,6 +162,7 @@ def break_in_a_loop(self, x):
         pytest.param(break_in_a_loop, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.usefixtures("native")
 def test_graph_break_keeps_every_site_fused(forward, graphs):
     class Eager(Parts):
         def forward(self, x):
@@ -190,6 +191,27 @@ def test_fusing_another_model_does_not_recompile(graphs):
     compiled(make_images())
     assert len(graphs) == 1
     assert fusion_report(other).fused
+
+
+@pytest.mark.slow
+def test_compiled_model_follows_reloaded_code(graphs):
+    def forward(self, x):
+        return self.act(self.normalize(x))
+
+    def normalize(self, x):
+        return self.bn(x)
+
+    model = type("Parent", (Parts,), {"forward": forward, "normalize": normalize})()
+    fused, unfused = make_fused_and_unfused(model)
+    compiled, x = torch.compile(fused, backend=graphs.backend, fullgraph=True), make_images()
+    edits = {
+        normalize: lambda self, x: self.bn(x.sin()),
+        forward: lambda self, x: -self.act(self.normalize(x)),
+    }
+    for function, edited in edits.items():
+        compiled(x)
+        function.__code__ = edited.__code__
+        torch.testing.assert_close(compiled(x), unfused(x))
 
 
 @pytest.mark.slow
