@@ -36,6 +36,12 @@ _BATCH_NORM_ATTRIBUTES = frozenset(
 )
 
 
+def _is_integer_or_sparse(input: Any) -> bool:
+    return isinstance(input, Tensor) and not (
+        input.is_floating_point() and input.layout in (torch.strided, torch.jagged)
+    )
+
+
 class TaLU(nn.Module):
     """``x`` where ``x > 0``, else ``alpha * tanh(x)``.
 
@@ -49,6 +55,7 @@ class TaLU(nn.Module):
 
     alpha: Tensor
     _was_built_on_meta = False
+    _replaces_relu = False  # `convert` sets it.
 
     def __init__(
         self,
@@ -96,6 +103,8 @@ class TaLU(nn.Module):
             self.alpha.fill_(self.init)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._replaces_relu and _is_integer_or_sparse(input):  # TaLU is undefined for these.
+            return nn.functional.relu(input, self.inplace)
         return talu(input, get_alpha_for_input(self, input), self.inplace, self.dim)
 
     # transformers' `from_pretrained` builds on the meta device, allocates the keys that the

@@ -284,6 +284,25 @@ def test_converted_module_may_be_parametrized():
     assert torch.equal(model(x), expected)
 
 
+class Rectifiers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.module, self.stored = nn.ReLU(), F.relu
+
+    def forward(self, x):
+        return [self.module(x + x), self.stored(x), F.relu(x + x), x.relu(), x.clone().relu_()]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("prepare", [lambda model: model, fuse], ids=["unfused", "fused"])
+@pytest.mark.parametrize(
+    "transform", [torch.Tensor.long, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr]
+)
+def test_integer_and_sparse_input_stays_relu(transform, prepare):
+    x = transform(torch.tensor([[-2.0, 0.0, 3.0]]))
+    assert_close(prepare(convert(Rectifiers(), functional=True))(x), Rectifiers()(x))
+
+
 class Mixed(nn.Module):
     def forward(self, x):
         return F.leaky_relu(F.relu(x) * 2, 0.1, True) + F.gelu(x, approximate="tanh")
