@@ -101,7 +101,7 @@ def _get_group_norm_args(case: Case, state: LayerState) -> tuple[Any, ...]:
 def _bind_fused_function(ops: ModuleType, case: Case, state: LayerState) -> Layer | None:
     """The op from `functional` or `reference`, or None if only `fuse` provides it."""
     weight, bias, alpha = state.weight, state.bias, state.alpha
-    norm_args = _get_batch_norm_args(case, state)
+    norm_args, group_args = _get_batch_norm_args(case, state), _get_group_norm_args(case, state)
     functions: dict[str, Layer] = {
         "talu": lambda x: ops.talu(x, alpha),
         "bias": lambda x: ops.bias_talu(x, bias, alpha),
@@ -111,6 +111,8 @@ def _bind_fused_function(ops: ModuleType, case: Case, state: LayerState) -> Laye
             x, *norm_args, alpha=alpha, residual=other
         ),
         "talu-norm": lambda x: ops.talu_batch_norm(x, *norm_args, alpha=alpha),
+        "group-norm": lambda x: ops.group_norm_talu(x, *group_args, alpha=alpha),
+        "instance-norm": lambda x: ops.group_norm_talu(x, *group_args, alpha=alpha),
         "gated": lambda gate, up: ops.gated_talu(gate, up, alpha),
         "conv": lambda x: ops.bias_talu(F.conv2d(x, weight, padding=1), bias, alpha),
         "linear": lambda x: ops.bias_talu(F.linear(x, weight), bias, alpha),
@@ -131,14 +133,16 @@ def _compose_functions(
     if case.op == "talu":
         return activation
     weight, bias, norm_args = state.weight, state.bias, _get_batch_norm_args(case, state)
-    group_args = _get_group_norm_args(case, state)
+    _, norm_weight, norm_bias, _ = group_args = _get_group_norm_args(case, state)
     stages: dict[str, Layer] = {
         "conv": lambda x, _: F.conv2d(x, weight, bias, padding=1),
         "linear": lambda x, _: F.linear(x, weight, bias),
         "bias": lambda x, _: x + bias,
         "norm": lambda x, _: batch_norm(x, *norm_args),
         "group-norm": lambda x, _: F.group_norm(x, *group_args),
-        "instance-norm": lambda x, _: F.instance_norm(x, None, None, *group_args[1:3], eps=EPS),
+        "instance-norm": lambda x, _: F.instance_norm(
+            x, weight=norm_weight, bias=norm_bias, eps=EPS
+        ),
         "add": torch.add if case.op == "add" else lambda x, other: x.add_(other),
         "act": lambda x, _: activation(x),
         "mul": torch.mul,

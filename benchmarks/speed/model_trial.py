@@ -53,7 +53,7 @@ class ModelTrial:
             if type(module).__name__ in ("Dropout", "Dropout2d", "DropPath", "StochasticDepth"):
                 module.eval()
         if case.layout == "channels-last":
-            self._original.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self._original.to(memory_format=torch.channels_last)
             inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
         self.inputs = tuple(input.detach().to(device) for input in inputs)
         # With two steps per iteration the host runs ahead of the GPU, as it does in training.

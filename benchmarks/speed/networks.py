@@ -4,7 +4,6 @@ import os
 import pkgutil
 import sys
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,12 +56,12 @@ def is_network_name(name: str) -> bool:
 
 def build_network(name: str, shape: Shape) -> tuple[nn.Module, list[Tensor]]:
     """The network, and its inputs: a `module:function`'s own, or else a random one of `shape`."""
-    model, *inputs = _call_user_function(name) if ":" in name else [_build_by_name(name, shape)]
+    model, inputs = _call_user_function(name) if ":" in name else (_build_by_name(name, shape), [])
     timestep = [torch.tensor([10])] * (name == "diffusers-unet")
     return model, inputs or [torch.randn(shape), *timestep]
 
 
-def _call_user_function(name: str) -> list[Any]:
+def _call_user_function(name: str) -> tuple[nn.Module, list[Tensor]]:
     if os.getcwd() not in sys.path:  # As under `python -m`, also for the installed command.
         sys.path.append(os.getcwd())
     try:
@@ -75,7 +74,7 @@ def _call_user_function(name: str) -> list[Any]:
             f"--model {name} must return an nn.Module, or a tuple of one and its input tensors, "
             f"but returned {', '.join(type(value).__name__ for value in (model, *inputs))}"
         )
-    return [model, *inputs]
+    return model, inputs
 
 
 def _build_by_name(name: str, shape: Shape) -> nn.Module:

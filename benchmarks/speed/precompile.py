@@ -36,6 +36,8 @@ def compile_jobs(jobs: Sequence[Job], device: torch.device, worker_count: int) -
 def _compile_task(task: Job, device: torch.device, compiler_count: int, thread_count: int) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(compiler_count)
     torch.set_num_threads(thread_count)  # Inductor's CPU code depends on it.
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     # The timed run repeats and reports an error. cuDNN's autotuning is not cached on disk.
     with suppress(Exception), open_trial(task, device, tune_cudnn=False) as trial:
         trial.make_step(task.implementations[0]).run_once()

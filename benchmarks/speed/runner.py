@@ -25,7 +25,7 @@ from .results import Record, Results
 from .schedule import limit_time, measure_jobs
 
 _INPUT_OPTIONS = ("shape", "model", "batch_size", "image_size")
-_TIME_IMPORT = "import timeit, torch; print(timeit.timeit('import talu_cuda', number=1))"
+_TIME_IMPORT = "import time, torch; t = time.time(); import talu_cuda; print(time.time() - t)"
 
 
 def run_benchmark(command: str, jobs: Sequence[Job], options: Namespace, **notes: str) -> None:

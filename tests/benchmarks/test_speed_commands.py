@@ -242,6 +242,14 @@ def test_a_closed_pipe_ends_the_output_silently(monkeypatch, capsys):
 
 
 @pytest.mark.slow
+def test_all_measures_the_import_time(monkeypatch, pytestconfig, load_saved, capsys):
+    monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath))
+    assert main(["all", *SMALLEST, "--contenders", "talu", "--no-plot", "--brief"]) == 0
+    assert load_saved("all-cpu.json").import_microseconds > 0
+    assert "import talu_cuda" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_workers_leave_the_timed_run_nothing_to_compile(
     monkeypatch, pytestconfig, tmp_path, load_saved
 ):

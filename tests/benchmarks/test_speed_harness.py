@@ -36,8 +36,8 @@ EXTRA_IMPLEMENTATIONS = {
     "norm": ("twin", "module", "fused", "unfused", "native relu", "relu module"),
     "norm-add": ("twin", "module", "fused", "unfused", "native relu", "relu module"),
     "talu-norm": ("twin", "fused", "native relu"),
-    "group-norm": ("fused", "unfused", "silu", "elu"),
-    "instance-norm": ("fused", "unfused", "leaky relu"),
+    "group-norm": ("twin", "fused", "unfused", "silu", "elu"),
+    "instance-norm": ("twin", "fused", "unfused", "leaky relu"),
     "gated": ("twin", "fused", "silu"),
     "gated-packed": ("fused", "silu"),
 }
@@ -198,10 +198,9 @@ def test_sites_are_counted_from_what_ran(measure_case, native):
         ("unet-3d", (1, 3, 8, 8, 8), "LeakyReLU", 7),
     ],
 )
-def test_networks_with_per_sample_norms(measure_case, network, shape, activation, site_count):
-    assert (
-        measure_case(Case(network, shape, mode="coverage"), "talu").sites["fusable"] == site_count
-    )
+def test_per_sample_norms_are_fused(measure_case, native, network, shape, activation, site_count):
+    sites = measure_case(Case(network, shape, mode="coverage"), "talu").sites
+    assert sites == {"fused": site_count, "fusable": site_count}
     record = measure_case(Case(network, shape, mode="memory"), "talu", "recompute")
     assert (record.errors, record.activation) == ({}, activation)
 
