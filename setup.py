@@ -19,7 +19,7 @@ def get_extension_arguments(build_directory: Path) -> dict[str, Any]:
     sys.path.insert(0, os.getcwd())
     from talu_cuda._build import cache, loader, targets
     from talu_cuda._build.compilers import find_cxx_compiler
-    from talu_cuda._build.description import CSRC, LINK_FLAGS, Library
+    from talu_cuda._build.description import LINK_FLAGS, Library
     from talu_cuda._build.errors import BuildError
     from talu_cuda._build.toolkit import create_cuda_environment, find_toolkit
 
@@ -48,10 +48,11 @@ def get_extension_arguments(build_directory: Path) -> dict[str, Any]:
     extensions, file_names = [], {}
     for device_type, library_targets in targets_by_device.items():
         library = Library(device_type)
+        source_directory = build_directory / library.name
         extension = (CUDAExtension if library.is_cuda else CppExtension)(
             f"talu_cuda._build.{library.name}",
-            [f"csrc/{source}" for source in library.get_sources(library_targets)],
-            include_dirs=[str(CSRC)],
+            library.write_sources(library_targets, source_directory),
+            include_dirs=[str(source_directory)],
             extra_compile_args={
                 "cxx": library.get_cxx_flags(library_targets),
                 "nvcc": library.get_nvcc_flags(library_targets),
@@ -69,6 +70,9 @@ def get_extension_arguments(build_directory: Path) -> dict[str, Any]:
         def get_ext_filename(self, ext_name: str) -> str:
             *package, name = ext_name.split(".")
             return os.path.join(*package, file_names[name])
+
+        def get_source_files(self) -> list[str]:
+            return []  # They are temporary copies. MANIFEST.in lists csrc/.
 
     return {"ext_modules": extensions, "cmdclass": {"build_ext": BuildWithCacheFileNames}}
 

@@ -21,7 +21,7 @@ def get_build_log(architectures: Sequence[str]) -> Path:
         for binary in cache.find_binaries(library, directory):
             log = jit.get_build_log(binary.path)
             is_match = binary.digest == library.digest and set(binary.targets) == set(architectures)
-            if is_match and log.exists():
+            if is_match and set(binary.dtypes) == set(library.dtypes) and log.exists():
                 return log
         supported = find_toolkit().architectures
         if unknown := set(architectures) - set(supported):

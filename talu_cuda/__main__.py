@@ -50,9 +50,9 @@ def print_backend(device_type: str) -> None:
         print_field("", BuildError("TALU_BACKEND is set to reference.", "Unset it."))
         return
     # The CUDA library is never loaded after a failure of the CPU one, which it depends on.
-    result = loader.get_load_result(device_type) or loader.get_load_result("cpu")
-    if result:
-        print_field("", result if isinstance(result, BuildError) else result.path)
+    state = loader.STATES["cpu" if loader.STATES["cpu"].error else device_type]
+    for line in [state.error] if state.error else dict.fromkeys(state.paths.values()):
+        print_field("", line)
     if module and device_type == "cpu":
         print_field("instruction set", module.instruction_set())
 

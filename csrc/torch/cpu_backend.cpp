@@ -39,11 +39,7 @@ const InstructionSet& get_instruction_set() {
   return instruction_set;
 }
 
-}  // namespace
-
-const char* get_instruction_set_name() { return get_instruction_set().name; }
-
-void CpuBackend::run(const KernelParams& params) {
+void run_kernels(const KernelParams& params, int) {
   get_instruction_set().run(
       params, [](int64_t count, int64_t grain, auto body, const void* context) {
         at::parallel_for(0, count, grain,
@@ -51,16 +47,22 @@ void CpuBackend::run(const KernelParams& params) {
       });
 }
 
-void CpuBackend::merge_groups(const GroupParams& params) {
-  get_instruction_set().merge_groups(params);
-}
+void merge_groups(const GroupParams& params, int) { get_instruction_set().merge_groups(params); }
+
+}  // namespace
+
+const char* get_instruction_set_name() { return get_instruction_set().name; }
+
+// The CPU is compute-bound, so it finds each argmax only once.
+const Backend kCpuBackend = {
+    .recomputes_argmax = false, .run = run_kernels, .merge_groups = merge_groups};
 
 // A large tensor is newly mapped, and its 4 KiB page faults take longer than the kernel. The advice
 // covers only this tensor, and a system without transparent huge pages ignores it.
-void CpuBackend::prepare_output([[maybe_unused]] const at::TensorBase& output) {
+void advise_huge_pages([[maybe_unused]] const at::TensorBase& output) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  if (output.nbytes() < 2 * kHugePage) return;
+  if (!output.is_cpu() || output.nbytes() < 2 * kHugePage) return;
   const auto start = reinterpret_cast<uintptr_t>(output.const_data_ptr());
   const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
   const uintptr_t last = (start + output.nbytes()) & -kHugePage;

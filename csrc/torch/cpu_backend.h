@@ -3,23 +3,14 @@
 
 #include <ATen/core/TensorBase.h>
 
-#include "core/group_norm.h"
+#include "torch/backend.h"
 
 namespace talu::binding {
 
 const char* get_instruction_set_name();
 
-struct CpuBackend {
-  struct Guard {
-    explicit Guard(at::Device) {}
-  };
+extern const Backend kCpuBackend;
 
-  // The CPU is compute-bound, so a pooling op's backward finds each window's maximum only once.
-  static constexpr bool kRecomputesArgmax = false;
-
-  static void run(const KernelParams& params);
-  static void merge_groups(const GroupParams& params);
-  static void prepare_output(const at::TensorBase& output);
-};
+void advise_huge_pages(const at::TensorBase& output);
 
 }  // namespace talu::binding

@@ -5,11 +5,12 @@
 
 namespace talu::binding {
 
-// The library has no mutable global state, so free-threaded Python may keep the GIL disabled.
+// The only mutable global state is atomic, so free-threaded Python may keep the GIL disabled.
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module, pybind11::mod_gil_not_used()) {
   bind_pointwise_ops(module);
   bind_normalization_ops(module);
   module.def("instruction_set", get_instruction_set_name);
+  module.def("set_backend", set_backend);
 }
 
 }  // namespace talu::binding

@@ -7,6 +7,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "torch/backend_table.h"
 #include "torch/layout.h"
 
 namespace talu::binding {
@@ -50,13 +51,12 @@ inline void check_writable(const Tensor& tensor, const char* name) {
   TORCH_CHECK(!may_overlap(tensor), name, " has elements that overlap in memory");
 }
 
-// Owns the copies that it makes. `Backend` provides Guard, run(params) and prepare_output(tensor).
-template <class Backend>
+// Owns the copies that it makes.
 class KernelParamsBuilder {
  public:
-  KernelParamsBuilder(const Tensor& input, std::optional<int64_t> channel_dim)
-      : guard_(input.device()) {
+  KernelParamsBuilder(const Tensor& input, std::optional<int64_t> channel_dim) {
     params.dtype = get_dtype(input, "input");
+    backend_ = &get_backend(input.device(), params.dtype);
     input_ = input.is_non_overlapping_and_dense() ? input : allocate_like(input).copy_(input);
     params.operands[kInput] = get_data(input_);
     params.geometry = get_geometry(input_, channel_dim);
@@ -66,12 +66,14 @@ class KernelParamsBuilder {
     Tensor result = tensor.is_non_overlapping_and_dense()
                         ? allocate_strided(tensor.sizes(), tensor.strides(), tensor.options())
                         : at::empty_like(tensor);
-    Backend::prepare_output(result);
+    advise_huge_pages(result);
     return result;
   }
 
   // The input, or its dense copy.
   const Tensor& input() const { return input_; }
+
+  const Backend& backend() const { return *backend_; }
 
   void set_input(Operand operand, const Tensor& tensor, const char* name) {
     check_operand(tensor, input_.sizes(), name);
@@ -149,7 +151,7 @@ class KernelParamsBuilder {
   void run(OpKind op, unsigned stages = kAllStages) {
     params.op = op;
     params.stages = stages;
-    if (params.geometry.channels > 0) Backend::run(params);
+    if (params.geometry.channels > 0) backend().run(params, input().get_device());
   }
 
   KernelParams params{};
@@ -165,7 +167,7 @@ class KernelParamsBuilder {
     return {get_data(make_contiguous(tensor)), tensor.numel() > 1, dtype};
   }
 
-  typename Backend::Guard guard_;
+  const Backend* backend_;
   Tensor input_;
   c10::SmallVector<Tensor, 4> copies_;
 };

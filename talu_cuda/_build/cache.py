@@ -14,11 +14,12 @@ from pathlib import Path
 import torch
 
 from .description import Library
+from .loader import DTYPES
 from .targets import Version, parse_version
 
 # setup.py puts ahead-of-time binaries here.
 PREBUILT_DIRECTORY = Path(__file__).resolve().parent
-_FILE_NAME = re.compile(r"\w+-(.+)-([0-9a-f]{16})-([^-]+)(?:-nvcc(\d+\.\d+))?\.so")
+_FILE_NAME = re.compile(r"\w+-(.+)-([0-9a-f]{16})-([^-]+)(?:-nvcc(\d+\.\d+)-(\w+))?\.so")
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,16 @@ class Binary:
     digest: str
     targets: list[str]
     nvcc_version: Version | None
+    dtypes: Sequence[str]
 
 
 def get_file_stem(library: Library) -> str:
-    """The part of a file name that all targets of one library share."""
+    """The part of a file name that all targets and dtypes of one library share."""
     return f"{library.name}-{torch.__version__}-{library.digest}"
 
 
 def get_file_name(library: Library, targets: Sequence[str], nvcc_version: Version | None) -> str:
-    suffix = f"-nvcc{nvcc_version}" if nvcc_version else ""
+    suffix = f"-nvcc{nvcc_version}-{'_'.join(library.dtypes)}" if nvcc_version else ""
     return f"{get_file_stem(library)}-{'_'.join(targets)}{suffix}.so"
 
 
@@ -44,9 +46,10 @@ def find_binaries(library: Library, directory: Path) -> Iterator[Binary]:
     """Every build of `library` in `directory`, whatever it was built for."""
     for path in sorted(directory.glob(f"{library.name}-*.so")):
         if match := _FILE_NAME.fullmatch(path.name):
-            torch_version, digest, targets, nvcc = match.groups()
+            torch_version, digest, targets, nvcc, dtype_list = match.groups()
             nvcc_version = parse_version(nvcc) if nvcc else None
-            yield Binary(path, torch_version, digest, targets.split("_"), nvcc_version)
+            dtypes = dtype_list.split("_") if dtype_list else DTYPES
+            yield Binary(path, torch_version, digest, targets.split("_"), nvcc_version, dtypes)
 
 
 def get_cache_directory() -> Path:

@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 
 from . import cache
 from .compilers import find_cxx_compiler
-from .description import LINK_FLAGS, PACKAGE_DIRECTORY, Library
+from .description import LINK_FLAGS, Library
 from .errors import BuildError, format_error_lines
+from .loader import PACKAGE_DIRECTORY
 from .targets import covers_targets, get_driver_version, select_architectures
 from .toolkit import Toolkit, create_cuda_environment, find_toolkit
 
@@ -54,13 +55,14 @@ def build_library(library: Library, required_targets: Sequence[str], directory: 
     ) as name:
         build_directory = Path(name)
         environment = _create_environment(toolkit, build_directory)
+        dtypes = f" for {', '.join(library.dtypes)}" if library.is_cuda else ""
         _log(
-            f"compiling the {library.device_type.upper()} kernels ({', '.join(targets)}), "
+            f"compiling the {library.device_type.upper()} kernels ({', '.join(targets)}){dtypes}, "
             f"which can take a few minutes; they are cached in {directory}"
         )
         arguments = {
             "name": library.name,
-            "sources": _copy_sources(library, targets, build_directory / "csrc"),
+            "sources": library.write_sources(targets, build_directory / "csrc"),
             "extra_cflags": library.get_cxx_flags(targets),
             # The resource usage goes to the log, which the spill check reads.
             "extra_cuda_cflags": [*library.get_nvcc_flags(targets), "--resource-usage"],
@@ -99,19 +101,9 @@ def _create_environment(toolkit: Toolkit | None, build_directory: Path) -> dict[
     # cpp_extension leaves these paths unquoted, and the build directory's may contain a space.
     tools = {name: path.replace(str(build_directory), ".") for name, path in tools.items()}
     python_path = [*map(os.path.abspath, sys.path), str(PACKAGE_DIRECTORY.parent)]
-    return os.environ | tools | {"PYTHONPATH": os.pathsep.join(python_path)}
-
-
-def _copy_sources(library: Library, targets: Sequence[str], destination: Path) -> list[str]:
-    """Write the bytes that were hashed, since the originals may be edited during the build."""
-    for name, content in library.files.items():
-        (destination / name).parent.mkdir(parents=True, exist_ok=True)
-        (destination / name).write_bytes(content)
-    # cpp_extension names objects by base name, so torch/x.cpp and torch/ops/x.cpp would collide.
-    units = {destination / name.replace("/", "-"): name for name in library.get_sources(targets)}
-    for unit, name in units.items():
-        unit.write_text(f'#include "{name}"\n')
-    return list(map(str, units))
+    # cpp_extension uses ccache if it is installed, whose keys must omit this temporary directory.
+    paths = {"PYTHONPATH": os.pathsep.join(python_path), "CCACHE_BASEDIR": str(build_directory)}
+    return os.environ | tools | paths
 
 
 def _run_worker(arguments: object, environment: dict[str, str], log: Path) -> int:

@@ -1,50 +1,64 @@
-"""Selects the backend, and loads a prebuilt, cached or newly compiled binary for it."""
+"""Selects the backend, and loads its kernels once per process.
+
+`import talu_cuda` imports this module. The rest of `_build` is imported by the first load.
+"""
 
 import functools
-import importlib.util
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Literal
 
 import torch
 
-from . import cache, targets
-from .description import PACKAGE_DIRECTORY, Library
-from .errors import BuildError
-
+PACKAGE_DIRECTORY = Path(__file__).resolve().parents[1]
+# In the order of `Dtype` in csrc/core/kernel_params.h.
+DTYPES = ("float64", "float32", "float16", "bfloat16")
 _BACKEND_SETTINGS = ("auto", "native", "reference")
 
 
-@dataclass(frozen=True)
-class LoadedLibrary:
-    path: Path
-    module: ModuleType | None  # The CUDA library is not a Python module.
+class LoadState:
+    """What has been loaded for one device type."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.paths: dict[str, Path] = {}  # The binary of each dtype.
+        self.module: ModuleType | None = None  # Only the CPU library is a Python module.
+        self.error: Exception | None = None
+
+    def get_missing(self, dtypes: Sequence[str]) -> list[str]:
+        return [dtype for dtype in dtypes if dtype not in self.paths]
 
 
-# Never cleared: operators can be registered only once, and a failed build is not retried.
-_load_results: dict[str, LoadedLibrary | BuildError] = {}
-_locks = {"cpu": threading.RLock(), "cuda": threading.RLock()}
+# Never reset: operators can be registered only once, and a failed build is not retried.
+STATES = {"cpu": LoadState(), "cuda": LoadState()}
 
 
 def get_backend(device: torch.device | str | int) -> Literal["native", "reference"]:
-    """The backend for tensors on `device`. Builds the kernels if necessary."""
+    """The backend for tensors on `device`. Builds the kernels of every dtype if necessary."""
     return "reference" if load_extension(torch.device(device).type) is None else "native"
 
 
 @functools.cache
-def load_extension(device_type: str) -> ModuleType | None:
-    """The extension module if `device_type` has native kernels, or None for the fallback."""
+def load_extension(device_type: str, dtype: torch.dtype | None = None) -> ModuleType | None:
+    """The extension module if `device_type` has native kernels, or None for the fallback.
+
+    With `dtype`, only that dtype's CUDA kernels are built.
+    """
     if get_backend_setting() == "reference" or not has_kernels(device_type):
         return None
-    binding = _load_once("cpu")
-    return binding.module if binding and _load_once(device_type) else None
+    # A dtype without kernels builds none: the module rejects it.
+    dtypes = [name for name in DTYPES if dtype in (None, getattr(torch, name))]
+    is_loaded = _load_once("cpu", DTYPES) and _load_once(device_type, dtypes)
+    return STATES["cpu"].module if is_loaded else None
+
+
+def require_cuda_kernels(dtype_index: int) -> None:
+    """Load a dtype's kernels, or raise. Called by an operator that finds them missing."""
+    _load_once("cuda", [DTYPES[dtype_index]], has_fallback=False)
 
 
 def get_backend_setting() -> str:
@@ -60,94 +74,30 @@ def has_kernels(device_type: str) -> bool:
     return device_type == "cpu" or (device_type == "cuda" and torch.version.cuda is not None)
 
 
-def get_load_result(device_type: str) -> LoadedLibrary | BuildError | None:
-    """The result of loading the library for `device_type`, or None before the first attempt."""
-    return _load_results.get(device_type)
+def _load_once(device_type: str, dtypes: Sequence[str], *, has_fallback: bool = True) -> bool:
+    from .binaries import load_kernels
+    from .errors import BuildError
 
-
-def _load_once(device_type: str) -> LoadedLibrary | None:
-    with _locks[device_type]:
-        is_first_attempt = device_type not in _load_results
-        if is_first_attempt:
+    state = STATES[device_type]
+    with state.lock:
+        had_failed = state.error is not None
+        if state.get_missing(dtypes) and not had_failed:
             try:
-                _load_results[device_type] = _load_library(Library(device_type))
+                load_kernels(device_type, dtypes)
             except BuildError as error:
-                _load_results[device_type] = error
-    result = _load_results[device_type]
-    if isinstance(result, LoadedLibrary):
-        return result
+                state.error = error
+    if not state.get_missing(dtypes):
+        return True
     problem = f"talu_cuda: the native {device_type.upper()} kernels are unavailable"
+    if state.paths:
+        problem += f" for {', '.join(state.get_missing(DTYPES))}"
+    if not has_fallback:
+        raise RuntimeError(f"{problem}, and this call needs {dtypes[0]}.\n{state.error}")
     if get_backend_setting() == "native":
-        raise RuntimeError(f"{problem}, and TALU_BACKEND=native forbids the fallback.\n{result}")
-    if is_first_attempt:
-        message = f"{problem}, so the slower PyTorch fallback is used.\n{result}"
+        raise RuntimeError(
+            f"{problem}, and TALU_BACKEND=native forbids the fallback.\n{state.error}"
+        )
+    if not had_failed:
+        message = f"{problem}, so the slower PyTorch fallback is used.\n{state.error}"
         warnings.warn(message, RuntimeWarning, skip_file_prefixes=(str(PACKAGE_DIRECTORY),))
-    return None
-
-
-def _load_library(library: Library) -> LoadedLibrary:
-    if sys.platform == "win32":
-        raise BuildError("the kernels do not build on Windows.", "Use WSL.")
-    required_targets = targets.get_required_targets(library.device_type)
-    try:
-        return (
-            _load_compatible_binary(library, required_targets, cache.PREBUILT_DIRECTORY)
-            or _load_compatible_binary(library, required_targets, cache.get_cache_directory())
-            or _build_and_load(library, required_targets)
-        )
-    except (ImportError, OSError) as error:
-        failure = BuildError(
-            f"{error}", "Set TORCH_EXTENSIONS_DIR to a directory you own, or reinstall talu_cuda."
-        )
-    except BuildError as error:
-        failure = error
-    if prebuilt := next(cache.find_binaries(library, cache.PREBUILT_DIRECTORY), None):
-        mismatch = _describe_mismatch(prebuilt, required_targets)
-        raise BuildError(f"{mismatch}, and rebuilding it failed: {failure.cause}", failure.hint)
-    raise failure
-
-
-def _describe_mismatch(prebuilt: cache.Binary, required_targets: Sequence[str]) -> str:
-    built, required = list(prebuilt.targets), list(required_targets)
-    if prebuilt.nvcc_version and (driver_version := targets.get_driver_version()):
-        built.append(f"nvcc {prebuilt.nvcc_version}")
-        required.append(f"driver for CUDA {driver_version}")
-    return (
-        f"the installed binary, built for torch {prebuilt.torch_version} ({', '.join(built)}), "
-        f"cannot run with torch {torch.__version__} ({', '.join(required)})"
-    )
-
-
-def _build_and_load(library: Library, required_targets: Sequence[str]) -> LoadedLibrary:
-    from . import jit  # Only a cold start pays for its imports.
-
-    directory = cache.get_writable_directory()
-    with jit.acquire_build_lock(library, directory):
-        # Another process may have built it while this one waited for the lock.
-        if loaded := _load_compatible_binary(library, required_targets, directory):
-            return loaded
-        return _load_binary(library, jit.build_library(library, required_targets, directory))
-
-
-def _load_compatible_binary(
-    library: Library, required_targets: Sequence[str], directory: Path
-) -> LoadedLibrary | None:
-    for binary in cache.find_binaries(library, directory):
-        if binary.digest == library.digest and targets.covers_targets(
-            binary.targets, required_targets, binary.nvcc_version
-        ):
-            # A binary that needs a newer C library, for example, is rebuilt like a missing one.
-            with suppress(ImportError, OSError):
-                return _load_binary(library, binary.path)
-    return None
-
-
-def _load_binary(library: Library, path: Path) -> LoadedLibrary:
-    if library.is_cuda:
-        torch.ops.load_library(str(path))
-        return LoadedLibrary(path, None)
-    spec = importlib.util.spec_from_file_location(library.name, path)
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return LoadedLibrary(path, module)
+    return False

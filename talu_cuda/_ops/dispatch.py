@@ -51,12 +51,12 @@ def select_backend(op: str, input: Tensor, alpha: Tensor | float, operands: tupl
         return None
     # A torch function mode, such as a default device, sees torch.ops calls but not pybind11's.
     if is_dynamo_compiling() or has_torch_function_unary(input) or is_jit_tracing():
-        if should_decompose(op, input) or not _load_kernels(device_type):
+        if should_decompose(op, input) or not _load_kernels(device_type, input.dtype):
             return None
         return torch.ops.talu_cuda
-    module = load_extension(device_type)
+    module = load_extension("cpu") if device_type == "cpu" else load_extension("cuda", input.dtype)
     if module is not _registered_module:
-        _load_kernels(device_type)
+        _load_kernels(device_type, input.dtype)
     return module
 
 
@@ -68,10 +68,10 @@ def should_decompose(op: str, input: Tensor) -> bool:
 
 
 @constant_under_compile
-def _load_kernels(device_type: str) -> bool:
+def _load_kernels(device_type: str, dtype: torch.dtype | None = None) -> bool:
     """Build or load the kernels for ``device_type``, and register the fake kernels."""
     global _registered_module
-    module = load_extension(device_type)
+    module = load_extension(device_type, dtype)
     if module is None:
         return False
     from .fakes import FAKE_KERNELS

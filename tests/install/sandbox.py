@@ -33,6 +33,18 @@ exec "{compiler}" "$@"
 """
 
 
+def make_load_script(*dtypes: str) -> str:
+    """Prints each dtype's CUDA backend, then the dtype mask of the library behind every dtype."""
+    return f"""
+import torch, warnings
+from talu_cuda._build.loader import load_extension
+warnings.simplefilter("always")
+for name in {dtypes}:
+    print(name, "native" if load_extension("cuda", getattr(torch, name)) else "reference")
+print(load_extension("cpu").get_masks())
+"""
+
+
 def copy_project(destination: Path, csrc: Path = REPOSITORY / "csrc") -> Path:
     ignore = shutil.ignore_patterns("__pycache__", "*.so")
     shutil.copytree(csrc, destination / "csrc")

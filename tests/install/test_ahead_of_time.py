@@ -23,6 +23,7 @@ from .sandbox import (
     SYSTEM_COMPILER,
     Sandbox,
     copy_project,
+    make_load_script,
 )
 from .venvs import TRAINING_SCRIPT, Venv
 
@@ -97,6 +98,11 @@ def prebuilt(sandbox: Sandbox, stub_wheel: Path) -> Sandbox:
 def test_the_default_architectures_cover_old_and_future_gpus(prebuilt: Sandbox):
     result = prebuilt.run(CUDA_IS_NATIVE, TORCH_CUDA_ARCH_LIST="7.5 8.0 8.9 9.0 20.0")
     assert result.stderr == "" and not prebuilt.cache.exists()
+
+
+def test_the_wheel_has_every_dtype(prebuilt: Sandbox):
+    result = prebuilt.run(make_load_script("float16"), TORCH_CUDA_ARCH_LIST="9.0")
+    assert (result.stdout, result.stderr) == ("float16 native\n(15, 15, 15, 15)\n", "")
 
 
 @pytest.mark.parametrize(

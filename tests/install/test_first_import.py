@@ -27,6 +27,8 @@ def test_importing_builds_nothing_and_loads_nothing_slow(sandbox: Sandbox):
     result = sandbox.run(IMPORT_SCRIPT)
     slow_modules = {"torch._dynamo", "torch.utils.cpp_extension", "setuptools", "sympy", "filelock"}
     assert not slow_modules & set(result.stdout.split())
+    build_modules = {name for name in result.stdout.split() if name.startswith("talu_cuda._build.")}
+    assert build_modules == {"talu_cuda._build.loader"}
     assert result.stderr == "" and not sandbox.cache.exists()
 
 
@@ -73,4 +75,11 @@ def test_the_report_builds_cuda_for_the_listed_gpus_when_none_is_visible(warm_sa
     assert re.search(r"^nvcc +/.+/nvcc \(CUDA \d+\.\d+\)$", result.stdout, re.MULTILINE)
     assert f"skipped: {empty}/bin/nvcc does not exist" in result.stdout
     assert "cuda backend     native" in result.stdout
-    assert len(list(warm_sandbox.cache.rglob("*-8.0_9.0+PTX-nvcc*.so"))) == 1
+    assert (
+        len(
+            list(
+                warm_sandbox.cache.rglob("*-8.0_9.0+PTX-nvcc*-float64_float32_float16_bfloat16.so")
+            )
+        )
+        == 1
+    )

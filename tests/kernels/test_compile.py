@@ -91,7 +91,7 @@ def test_on_cuda_only_the_norms_stay_opaque(monkeypatch):
     """Runs on fake tensors, so it needs no GPU."""
     assert dispatch.backend("cpu") == "native"  # Registers the schemas and the fake kernels.
     module = dispatch.load_extension("cpu")
-    monkeypatch.setattr(dispatch, "load_extension", lambda device_type: module)
+    monkeypatch.setattr(dispatch, "load_extension", lambda device_type, dtype: module)
     graphs = []
 
     def record_graph(graph_module, inputs):

@@ -1,4 +1,4 @@
-// The normalization operators' kernel entries, for either backend. Each runs a stage of a Chain.
+// The normalization operators' kernel entries. Each runs a stage of a Chain.
 #pragma once
 
 #include <torch/library.h>
@@ -7,10 +7,7 @@
 
 namespace talu::binding {
 
-template <class Backend>
 struct NormKernels {
-  using Launcher = NormLauncher<Backend>;
-
   // Returns the output and the stats. `moments`, from batch_norm_stats, replaces the reduction.
   // This is batch_norm_talu for NormKind::kBatch, and else norm_talu, which declares no mutation.
   template <bool is_batch>
@@ -27,7 +24,7 @@ struct NormKernels {
         has_running_stats == is_defined(running_var) &&
             (is_batch || has_running_stats == (chain.kind() == NormKind::kRunning)),
         "running_mean and running_var must both be defined, or both be None in training");
-    Launcher launcher(chain, /*reads_parameters=*/true);
+    NormLauncher launcher(chain, /*reads_parameters=*/true);
     KernelParams& params = launcher.params;
     params.running_mean = get_running_statistic(launcher, running_mean, "running_mean");
     params.running_var = get_running_statistic(launcher, running_var, "running_var");
@@ -48,14 +45,14 @@ struct NormKernels {
 
   // The output again, from forward's stats.
   static Tensor elemt(const Chain& chain, const Tensor& stats) {
-    Launcher launcher(chain);
+    NormLauncher launcher(chain);
     launcher.set_stats(stats);
     return launcher.run_forward(kApply);
   }
 
   static ChainGradients backward(const Chain& chain, const Tensor& grad_output,
                                  const Tensor& stats) {
-    Launcher launcher(chain);
+    NormLauncher launcher(chain);
     launcher.set_stats(stats);
     return launcher.run_backward(grad_output);
   }
@@ -65,7 +62,7 @@ struct NormKernels {
   // Returns each channel's count, mean and M2.
   static Tensor reduce_moments(const Chain& chain) {
     check_batch_statistics(chain);
-    Launcher launcher(chain, /*reads_parameters=*/true);
+    NormLauncher launcher(chain, /*reads_parameters=*/true);
     Tensor moments = launcher.allocate_sync_buffer();
     launcher.run_unpooled_forward(kReduce | kFinalize);
     return moments;
@@ -76,7 +73,7 @@ struct NormKernels {
   static ChainGradients backward_reduce(const Chain& chain, const Tensor& grad_output,
                                         const Tensor& stats) {
     check_batch_statistics(chain);
-    Launcher launcher(chain);
+    NormLauncher launcher(chain);
     launcher.set_stats(stats);
     Tensor sums = launcher.allocate_sync_buffer();
     const Tensor grad_pre = launcher.run_backward_reduce(grad_output);
@@ -92,7 +89,7 @@ struct NormKernels {
                                                                            const Tensor& sums) {
     check_batch_statistics(chain);
     const OptionalTensor no_residual;
-    Launcher launcher(chain.with_inputs(chain.input, no_residual));
+    NormLauncher launcher(chain.with_inputs(chain.input, no_residual));
     launcher.set_stats(stats);
     launcher.set_sync_buffer(sums, "sums");
     launcher.set_input(launcher.get_grad_pre_operand(), grad_pre, "grad_pre");
@@ -118,7 +115,7 @@ struct NormKernels {
     TORCH_CHECK_VALUE(chain.kind() == NormKind::kBatch, "this stage needs batch statistics");
   }
 
-  static ChannelArray get_running_statistic(Launcher& launcher, const OptionalTensor& statistic,
+  static ChannelArray get_running_statistic(NormLauncher& launcher, const OptionalTensor& statistic,
                                             const char* name) {
     if (!is_defined(statistic)) return {};
     TORCH_CHECK_VALUE(statistic->dim() == 1, name, " must be 1D");
@@ -126,7 +123,7 @@ struct NormKernels {
     return launcher.get_channel_array(statistic, name);
   }
 
-  static void set_batch_counter(Launcher& launcher, const Tensor& counter) {
+  static void set_batch_counter(NormLauncher& launcher, const Tensor& counter) {
     launcher.check_device(counter, "num_batches_tracked");
     check_writable(counter, "num_batches_tracked");
     TORCH_CHECK_VALUE(counter.numel() == 1, "num_batches_tracked must have one element");

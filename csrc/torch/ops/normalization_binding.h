@@ -2,7 +2,6 @@
 #pragma once
 
 #include "torch/autograd.h"
-#include "torch/cpu_backend.h"
 #include "torch/operators.h"
 #include "torch/ops/normalization.h"
 
@@ -31,12 +30,10 @@ TORCH_LIBRARY_FRAGMENT(talu_cuda, library) {
 
 namespace {
 
-using CpuNormKernels = NormKernels<CpuBackend>;
-
 namespace ops {
-TALU_OPERATOR(batch_norm_talu, ChainOperator<&CpuNormKernels::forward<true>>::call);
-TALU_OPERATOR(norm_talu, ChainOperator<&CpuNormKernels::forward<false>>::call);
-TALU_OPERATOR(norm_talu_backward, ChainOperator<CpuNormKernels::backward>::call);
+TALU_OPERATOR(batch_norm_talu, ChainOperator<&NormKernels::forward<true>>::call);
+TALU_OPERATOR(norm_talu, ChainOperator<&NormKernels::forward<false>>::call);
+TALU_OPERATOR(norm_talu_backward, ChainOperator<NormKernels::backward>::call);
 }  // namespace ops
 
 // Backward finds a parameter's values in the stats, so it may be updated in the meantime. This
@@ -131,7 +128,8 @@ std::tuple<Tensor, Tensor> norm_talu_autograd(const Chain& chain,
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(talu_cuda, CPU, library) { CpuNormKernels::register_kernels(library); }
+TORCH_LIBRARY_IMPL(talu_cuda, CPU, library) { NormKernels::register_kernels(library); }
+TORCH_LIBRARY_IMPL(talu_cuda, CUDA, library) { NormKernels::register_kernels(library); }
 
 TORCH_LIBRARY_IMPL(talu_cuda, Autograd, library) {
   library.impl("batch_norm_talu", &ChainOperator<&norm_talu_autograd<ops::batch_norm_talu>>::call);

@@ -1,4 +1,4 @@
-// The kernel launches of one call of a normalization operator, for either backend.
+// The kernel launches of one call of a normalization operator.
 #pragma once
 
 #include <tuple>
@@ -16,24 +16,19 @@ using ChainGradients = std::tuple<Tensor, OptionalTensor, OptionalTensor, Option
 
 // Only a call that finalizes the statistics reads the weight, the bias and the input's bias. Any
 // other finds their values in `stats`, and takes just the shape and dtype of their gradients.
-template <class Backend>
-class NormLauncher : public KernelParamsBuilder<Backend> {
-  using Builder = KernelParamsBuilder<Backend>;
+class NormLauncher : public KernelParamsBuilder {
   static constexpr int64_t kChannelDim = 1;
 
  public:
-  using Builder::params, Builder::input, Builder::run, Builder::allocate_output,
-      Builder::allocate_grad, Builder::get_channel_array;
-
   explicit NormLauncher(const Chain& chain, bool reads_parameters = false)
-      : Builder(to_kernel_layout(chain), kChannelDim), chain_(chain) {
+      : KernelParamsBuilder(to_kernel_layout(chain), kChannelDim), chain_(chain) {
     const bool is_plain = !chain.is_talu_first() && !chain.has_pool();
     TORCH_CHECK_VALUE(is_plain || !chain.has_residual(),
                       "residual must be None with pooling, or with TaLU first");
     TORCH_CHECK_VALUE(!chain.has_pool() || (input().dim() == 4 && input().size(1) > 0 &&
                                             input().size(2) > 1 && input().size(3) > 1),
                       "pool needs a 4D input with at least one 2x2 window per sample");
-    this->set_alpha(chain.alpha, chain.alpha_value);
+    set_alpha(chain.alpha, chain.alpha_value);
     if (reads_parameters) {
       params.weight = get_channel_array(chain.weight, "weight");
       params.bias = get_channel_array(chain.bias, "bias");
@@ -43,7 +38,7 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
       TORCH_CHECK_VALUE(!is_defined(*each) || (*each)->numel() == params.geometry.channels,
                         "a parameter must have one element per channel");
     }
-    if (chain.has_residual()) this->set_input(kOther, *chain.residual, "residual");
+    if (chain.has_residual()) set_input(kOther, *chain.residual, "residual");
     params.training = chain.is_training();
     if (chain.kind() != NormKind::kGroup) return;
     TORCH_CHECK_VALUE(is_plain && !is_defined(chain.input_bias),
@@ -52,23 +47,22 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
   }
 
   void set_stats(const Tensor& stats) {
-    params.stats =
-        this->get_table_data(stats, count_stats_rows(), get_opmath_type(input()), "stats");
+    params.stats = get_table_data(stats, count_stats_rows(), get_opmath_type(input()), "stats");
   }
 
   Tensor allocate_stats() {
-    Tensor stats = this->allocate_table(count_stats_rows(), get_opmath_type(input()));
+    Tensor stats = allocate_table(count_stats_rows(), get_opmath_type(input()));
     params.stats = stats.mutable_data_ptr();
     return stats;
   }
 
   void set_sync_buffer(const Tensor& table, const char* name) {
     params.sync_buffer =
-        static_cast<double*>(this->get_table_data(table, kSyncBufferRows, at::kDouble, name));
+        static_cast<double*>(get_table_data(table, kSyncBufferRows, at::kDouble, name));
   }
 
   Tensor allocate_sync_buffer() {
-    Tensor table = this->allocate_table(kSyncBufferRows, at::kDouble);
+    Tensor table = allocate_table(kSyncBufferRows, at::kDouble);
     params.sync_buffer = table.mutable_data_ptr<double>();
     return table;
   }
@@ -93,7 +87,7 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
       return output;
     }
     Tensor output = at::empty(get_pooled_sizes(), input().options(), get_memory_format());
-    Backend::prepare_output(output);
+    advise_huge_pages(output);
     if (stages != kApply) run_unpooled_forward(stages & ~kApply);
     params.operands[kOutput] = output.mutable_data_ptr();
     params.sync_buffer = nullptr;
@@ -104,7 +98,7 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
   ChainGradients run_backward(const Tensor& grad_output) {
     if (!chain_.is_talu_first() && !chain_.has_pool()) {
       run_norm_first_backward(grad_output);
-    } else if (Backend::kRecomputesArgmax && chain_.has_pool() &&
+    } else if (backend().recomputes_argmax && chain_.has_pool() &&
                (params.training || chain_.is_talu_first()) && input().size(2) % 2 == 0 &&
                input().size(3) % 2 == 0) {
       run_recomputing_backward(grad_output);
@@ -201,7 +195,8 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
     groups.sums = params.sync_buffer;
     const Tensor merged = merges_groups() ? allocate_sync_buffer() : Tensor();
     if (merged.defined()) groups.merged = params.sync_buffer;
-    if (groups.channels > 0 && groups.count_tasks() > 0) Backend::merge_groups(groups);
+    if (groups.channels > 0 && groups.count_tasks() > 0)
+      backend().merge_groups(groups, input().get_device());
     return merged;
   }
 
@@ -215,7 +210,7 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
     groups.grad_bias = std::exchange(params.grad_bias, {});
     Tensor alpha_sums;
     if (params.grad_alpha.stride) {
-      alpha_sums = this->allocate_table(1, at::kDouble);
+      alpha_sums = allocate_table(1, at::kDouble);
       groups.alpha_sums = alpha_sums.const_data_ptr<double>();
       groups.grad_alpha =
           std::exchange(params.grad_alpha, {alpha_sums.mutable_data_ptr(), 1, Dtype::kFloat64});
@@ -241,10 +236,10 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
   // Sets the gradient operand, and allocates the parameters' gradients that the first pass sums.
   void start_backward(const Tensor& grad_output) {
     if (chain_.has_pool()) {
-      this->check_operand(grad_output, get_pooled_sizes(), "grad_output");
-      params.operands[kGrad] = get_data(this->make_contiguous(grad_output, get_memory_format()));
+      check_operand(grad_output, get_pooled_sizes(), "grad_output");
+      params.operands[kGrad] = get_data(make_contiguous(grad_output, get_memory_format()));
     } else {
-      this->set_input(kGrad, grad_output, "grad_output");
+      set_input(kGrad, grad_output, "grad_output");
     }
     grad_weight = allocate_grad(chain_.weight, params.grad_weight);
     grad_bias = allocate_grad(chain_.bias, params.grad_bias);
@@ -299,7 +294,7 @@ class NormLauncher : public KernelParamsBuilder<Backend> {
         pooled.operands[first + i] = static_cast<char*>(params.operands[first]) + offset;
       }
     }
-    Backend::run(pooled);
+    backend().run(pooled, input().get_device());
   }
 
   const Chain chain_;

@@ -1,4 +1,4 @@
-// The pointwise operators' kernel entries, for either backend.
+// The pointwise operators' kernel entries.
 #pragma once
 
 #include <ATen/MemoryOverlap.h>
@@ -13,9 +13,8 @@ namespace talu::binding {
 // What the operand `other` is: talu(input + bias), talu(input + addend) or talu(input) * factor.
 enum OperandRole { kAbsent, kAsBias, kAsAddend, kAsFactor };
 
-template <class Backend>
 struct PointwiseKernels {
-  using Builder = KernelParamsBuilder<Backend>;
+  using Builder = KernelParamsBuilder;
 
   static Tensor talu(const Tensor& input, const OptionalTensor& other, int64_t role,
                      const OptionalTensor& alpha, double alpha_value, int64_t dim) {

@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "torch/autograd.h"
-#include "torch/cpu_backend.h"
 #include "torch/operators.h"
 #include "torch/ops/pointwise.h"
 
@@ -29,14 +28,12 @@ TORCH_LIBRARY_FRAGMENT(talu_cuda, library) {
 
 namespace {
 
-using CpuPointwiseKernels = PointwiseKernels<CpuBackend>;
-
 namespace ops {
-TALU_OPERATOR(talu, CpuPointwiseKernels::talu);
-TALU_OPERATOR(talu_, CpuPointwiseKernels::talu_);
-TALU_OPERATOR(talu_save_input_, CpuPointwiseKernels::talu_save_input_);
-TALU_OPERATOR(forward_backward, CpuPointwiseKernels::forward_backward);
-TALU_OPERATOR(talu_backward, CpuPointwiseKernels::talu_backward);
+TALU_OPERATOR(talu, PointwiseKernels::talu);
+TALU_OPERATOR(talu_, PointwiseKernels::talu_);
+TALU_OPERATOR(talu_save_input_, PointwiseKernels::talu_save_input_);
+TALU_OPERATOR(forward_backward, PointwiseKernels::forward_backward);
+TALU_OPERATOR(talu_backward, PointwiseKernels::talu_backward);
 }  // namespace ops
 
 struct TaluBackward : torch::autograd::Function<TaluBackward> {
@@ -146,7 +143,8 @@ std::tuple<Tensor, Tensor, Tensor> forward_backward_autograd(const Tensor& input
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(talu_cuda, CPU, library) { CpuPointwiseKernels::register_kernels(library); }
+TORCH_LIBRARY_IMPL(talu_cuda, CPU, library) { PointwiseKernels::register_kernels(library); }
+TORCH_LIBRARY_IMPL(talu_cuda, CUDA, library) { PointwiseKernels::register_kernels(library); }
 
 TORCH_LIBRARY_IMPL(talu_cuda, Autograd, library) {
   library.impl("talu", TORCH_FN(talu_autograd));
