@@ -53,7 +53,7 @@ def find_toolkit() -> Toolkit:
             problems.append(f"{nvcc} {error}")
     hint = f"Install a CUDA {torch_cuda.major}.x toolkit and set CUDA_HOME to its directory"
     if torch_cuda.major >= 13:  # Earlier wheels contain no nvcc.
-        hint += f', or run pip install "cuda-toolkit[nvcc,cccl]=={torch_cuda}.*"'
+        hint += f', or run pip install "cuda-toolkit[nvcc,nvvm,crt,cccl]=={torch_cuda}.*"'
     if not problems:
         raise BuildError(
             f"nvcc was not found on PATH, in the Python environment or in {DEFAULT_CUDA_HOME}.",

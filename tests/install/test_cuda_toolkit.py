@@ -86,7 +86,9 @@ def test_the_hint_suggests_pip_only_if_there_is_an_nvcc_wheel(
     isolated.setattr(torch.version, "cuda", torch_cuda)
     with pytest.raises(BuildError, match=f"Install a CUDA {torch_cuda[:2]}.x toolkit") as raised:
         toolkit.find_toolkit()
-    assert (f"cuda-toolkit[nvcc,cccl]=={torch_cuda}.*" in raised.value.hint) is has_nvcc_wheel
+    assert (
+        f"cuda-toolkit[nvcc,nvvm,crt,cccl]=={torch_cuda}.*" in raised.value.hint
+    ) is has_nvcc_wheel
 
 
 @pytest.mark.parametrize("variable", ["CC", "CXX"])
