@@ -30,7 +30,7 @@ from .decorators import replace_unwrapped
 from .graph_breaks import ResumableContext, skip_top_level_frames
 from .instance_methods import ModuleHandle, get_instance_dict, get_module, has_instance_dict
 from .op_registry import CONVOLUTIONS, FROZEN_NORM, LAYERS, get_library_kind
-from .rewriter import Rewritten, rewrite_method
+from .rewriter import Rewritten, get_rewritten, rewrite_method
 from .runtime import RECOMPUTE, Context
 from .source import SourceError, find_methods
 
@@ -107,26 +107,27 @@ class _RewrittenClass:
     def __init__(self, cls: Any) -> None:
         self.cls, self.function = cls, cls.forward
         self.methods = [rewrite_method(method.function) for method in find_methods(cls)]
-        if any(
-            getattr(cls, name, None) is not getattr(object, name, None)
-            for name in _PICKLING_METHODS
-        ):
-            self.skip_reason: str | None = f"{cls.__name__} defines its own pickling"
-        elif not self.methods:
-            self.skip_reason = (
-                f"{inspect.getattr_static(cls, 'forward')!r} is not a Python function"
-            )
-        else:
-            forward = self.methods[0]
-            self.skip_reason = forward.skip_reason
-            try:
-                if forward.body is not None and forward.entry is None:
-                    forward.entry = _make_entry(forward)
-            except SourceError as error:
-                self.skip_reason = str(error)
+        self.entry, self.skip_reason = None, None
+        try:
+            self.entry = self._get_entry()
+        except SourceError as error:
+            self.skip_reason = str(error)
+
+    def _get_entry(self) -> Any:
+        for name in _PICKLING_METHODS:
+            if getattr(self.cls, name, None) is not getattr(object, name, None):
+                raise SourceError(f"{self.cls.__name__} defines its own pickling")
+        if not self.methods:
+            raise SourceError(f"{self.cls.__name__}.forward is not a Python function")
+        forward = self.methods[0]
+        if forward.body is None:
+            raise SourceError(forward.skip_reason)
+        forward.entry = forward.entry or _make_entry(forward)
+        return forward.entry
 
     def is_current(self) -> bool:
-        return self.cls.forward is self.function and all(map(Rewritten.is_current, self.methods))
+        is_reloaded = any(rewrite_method(each.original) is not each for each in self.methods)
+        return self.cls.forward is self.function and not is_reloaded
 
 
 _rewritten_classes: WeakValueDictionary[int, _RewrittenClass] = WeakValueDictionary()
@@ -157,11 +158,8 @@ def _is_forward_replaced(module: nn.Module) -> bool:
         return forward is not None
     # accelerate's `unwrap_model` binds the innermost `__wrapped__` function.
     is_unwrapped = forward.__func__ is inspect.unwrap(type(module).forward)
-    return not (is_unwrapped or _is_entry(forward.__func__))
-
-
-def _is_entry(function: Any) -> bool:
-    return getattr(function, "__globals__", None) is globals()
+    is_entry = getattr(forward.__func__, "__globals__", None) is globals()
+    return not (is_unwrapped or is_entry)
 
 
 def bind_forward(module: nn.Module) -> bool:
@@ -170,57 +168,63 @@ def bind_forward(module: nn.Module) -> bool:
         return False
     state = get_instance_dict(module)
     state.dependency = rewritten
-    for name, function in {"forward": rewritten.methods[0].entry, **_COPY_METHODS}.items():
+    for name, function in {"forward": rewritten.entry, **_COPY_METHODS}.items():
         state[name] = MethodType(function, state.handle)
     return True
 
 
 def _make_entry(rewritten: Rewritten) -> Any:
-    """Return the function that runs ``rewritten.body`` in a new context, inside its decorators."""
-
-    def make_function(is_outermost: bool, run_decorated: Any) -> Any:
-        # A graph break makes Dynamo run this frame eagerly.
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            is_compiling = is_dynamo_compiling()
-            if is_outermost:
-                if type(self) is ModuleHandle:
-                    self = self.get_module() if is_compiling else self.get_receiver()
-                if type(self).forward is not rewritten.original or not rewritten.is_current():
-                    current = type(self).forward if is_compiling else _rebind_forward(self)
-                    return current(self, *args, **kwargs)
-                if run_decorated is not None:
-                    return run_decorated(self, *args, **kwargs)
-            body, context = rewritten.body, None
-            # A captured graph keeps the structure that the user wrote.
-            if is_compiling:
-                if not (is_exporting() or is_transformed()):
-                    context = Context(self.__dict__.get(RECOMPUTE, False))
-            elif (context := _make_eager_context(self)).__class__ is ResumableContext:
-                body = rewritten.get_resumable_body()
-            if context is None or body is None:
-                return rewritten.undecorated(self, *args, **kwargs)
-            try:
-                if len(args) == 1 and not kwargs:  # This avoids merging two dicts.
-                    result = body(self, args[0], _talu_context=context)
-                else:
-                    result = body(self, *args, **kwargs, _talu_context=context)
-            except Exception:
-                context.flush()  # A pending BatchNorm would have updated its statistics by now.
-                raise
-            return context.flush(result)
-
-        # Dynamo caches by code object, and limits the number of entries of each.
-        forward.__code__ = forward.__code__.replace()
-        return forward
-
-    run_decorated = None
+    """Return the function that instances are bound to, with the metadata of the original."""
     if rewritten.is_decorated:
-        run_decorated = replace_unwrapped(rewritten.original, make_function(False, None))
-    entry = functools.update_wrapper(
-        make_function(True, run_decorated), rewritten.original, updated=()
-    )
+        rewritten.run_decorated = replace_unwrapped(rewritten.original, _make_runner(rewritten, 0))
+    entry = _make_runner(None, id(rewritten))
+    functools.update_wrapper(entry, rewritten.original, updated=())
     entry.__name__ = "forward"  # A bound method pickles as this attribute of its module.
     return entry
+
+
+def _make_runner(decorated: Rewritten | None, expected_id: int) -> Any:
+    """Return a function that runs a body in a new context.
+
+    It runs that of ``decorated``, from inside its decorators, or else that of the class's current
+    ``forward``. The closure of an entry holds only constants, as torch 2.11's Dynamo requires.
+    """
+
+    # A graph break makes Dynamo run this frame eagerly.
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        rewritten, is_compiling = decorated, is_dynamo_compiling()
+        if rewritten is None:
+            if type(self) is ModuleHandle:
+                self = self.get_module() if is_compiling else self.get_receiver()
+            rewritten = get_rewritten(type(self).forward)
+            if not is_compiling and id(rewritten) != expected_id:
+                return _rebind_forward(self)(self, *args, **kwargs)
+            if rewritten is None or rewritten.entry is None:
+                return type(self).forward(self, *args, **kwargs)
+            if rewritten.is_decorated:
+                return rewritten.run_decorated(self, *args, **kwargs)
+        body, context = rewritten.body, None
+        # A captured graph keeps the structure that the user wrote.
+        if is_compiling:
+            if not (is_exporting() or is_transformed()):
+                context = Context(self.__dict__.get(RECOMPUTE, False))
+        elif type(context := _make_eager_context(self)) is ResumableContext:
+            body = rewritten.get_resumable_body()
+        if context is None or body is None:
+            return rewritten.undecorated(self, *args, **kwargs)
+        try:
+            if len(args) == 1 and not kwargs:  # This avoids merging two dicts.
+                result = body(self, args[0], _talu_context=context)
+            else:
+                result = body(self, *args, **kwargs, _talu_context=context)
+        except Exception:
+            context.flush()  # A pending BatchNorm would have updated its statistics by now.
+            raise
+        return context.flush(result)
+
+    # Dynamo caches by code object, and limits the number of entries of each.
+    forward.__code__ = forward.__code__.replace()
+    return forward
 
 
 def _make_eager_context(module: nn.Module) -> Context | None:
@@ -237,12 +241,13 @@ def _rebind_forward(module: nn.Module) -> Any:
         return type(module).forward
     rewritten = get_instance_dict(module).dependency = _rewrite_class(type(module))
     bind_forward(module)
-    return type(module).forward if rewritten.skip_reason else rewritten.methods[0].entry
+    return rewritten.entry or type(module).forward
 
 
 for _function in (_make_eager_context, has_builtin_call, ModuleHandle.get_receiver):
     skip_top_level_frames(_function.__code__, is_recursive=False)
-skip_top_level_frames(_rebind_forward.__code__, is_recursive=True)
+for _function in (_rebind_forward, get_rewritten):
+    skip_top_level_frames(_function.__code__, is_recursive=True)
 
 
 def new_fused(cls: type[nn.Module]) -> nn.Module:

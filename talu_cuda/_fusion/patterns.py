@@ -106,7 +106,9 @@ def _append_group_norm(deferred: Deferred, chain: PendingChain, norm: Norm) -> s
     if chain.needs_contiguous and device_type in CHANNELS_LAST_GROUP_NORM_DEVICE_TYPES:
         # The built-in op's rule is slow, and differs only by the strides of dims of size 1.
         is_standard = has_standard_layout(input)
-        if (is_standard and 1 not in input.shape) or suggest_memory_format(input) != torch.contiguous_format:
+        if (is_standard and 1 not in input.shape) or suggest_memory_format(
+            input
+        ) != torch.contiguous_format:
             chain.needs_contiguous = False
             return None if is_standard else NO_PATTERN
     return None

@@ -71,6 +71,8 @@ def test_module_that_shares_the_dict_runs_its_own_forward():
     expected = Residual.forward(source, x)
     torch.testing.assert_close((target(x), source(x)), (expected.sum(1), expected))
     assert target.__dict__ is source.__dict__
+    with pytest.raises(RuntimeError, match="Pooled shares the __dict__ of a fused Residual"):
+        target.forward(x)
     del source
     torch.testing.assert_close(target.forward(x), expected.sum(1))
 
@@ -114,7 +116,7 @@ def test_forward_keeps_the_state_alive_while_it_is_held(fused_call_counts):
     forward, reference, x = fused.forward, weakref.ref(fused.bn1.weight), make_images()
     fused.shortcut = unfused.shortcut = None
     del fused
-    torch.testing.assert_close(forward(x), unfused(x))
+    torch.testing.assert_close(forward(x).detach(), unfused(x))
     assert fused_call_counts == {NORM: 1, NORM_ADD: 1}
     del forward
     assert reference() is None
