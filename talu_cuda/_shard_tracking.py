@@ -88,7 +88,7 @@ class _ToLocalTracker:
         return record_to_local
 
     def _record_call(self, dtensor: Any, local: Tensor) -> None:
-        is_tracked, is_compiling = local.grad_fn is not None, torch.compiler.is_compiling()
+        is_tracked, is_compiling = local.grad_fn is not None, _is_compiler_tracing()
         # Optimizers, checkpoints and logging also call it, on tensors that no TaLU reads.
         if not (is_tracked or is_compiling or _is_inside_module_call()):
             return
@@ -205,6 +205,11 @@ def _find_dim(shape: Sequence[int], strides: Sequence[int], size: int, stride: i
 
 def _get_contiguous_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def _is_compiler_tracing() -> bool:  # MOVE-TO-COMPAT
+    """``torch.compiler.is_compiling``, which an older torch leaves False on fake tensors."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def _get_output_shape(node: Any, output_index: int) -> Sequence[int]:  # MOVE-TO-COMPAT

@@ -251,6 +251,11 @@ def compute_layer(layer, input):
         return compute_talu(input, layer.alpha)
     if isinstance(layer, ScaleShift):
         return apply_affine(input.clone(), layer.weight, layer.bias)
+    if hasattr(layer, "kernel_size"):  # A 1x1 convolution, whose bias is fused on CUDA.
+        weight = layer.weight.flatten(1).clone()
+        return apply_affine(
+            (input.clone().movedim(1, -1) @ weight.T).movedim(-1, 1), None, layer.bias
+        )
     return input if isinstance(layer, nn.Identity) else compute_norm(layer, input)
 
 
@@ -265,6 +270,7 @@ def draw_layer(program, input):
     ]
     if input.dim() > 2:
         layers.append(getattr(nn, f"InstanceNorm{suffix}")(channel_count, EPS, affine=affine))
+        layers.append(getattr(nn, f"Conv{suffix}")(channel_count, channel_count, 1))
     return program.random.choice(layers)
 
 

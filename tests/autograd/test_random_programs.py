@@ -10,6 +10,8 @@ from talu_cuda import functional, modules
 from .op_statements import OP_STATEMENTS
 from .programs import Program
 
+QUICK_SEEDS = range(20)
+
 
 def check_program(name, seed, device):
     actual, expected = (Program(seed, device, uses_formulas) for uses_formulas in (False, True))
@@ -26,13 +28,36 @@ def check_program(name, seed, device):
         raise
 
 
+def check_programs(name, seeds, device):
+    for seed in seeds:
+        check_program(name, seed * 100 + list(OP_STATEMENTS).index(name), device)
+
+
 @pytest.mark.parametrize(
-    "seeds", [range(15), pytest.param(range(15, 60), marks=pytest.mark.slow)], ids=["few", "more"]
+    "seeds", [QUICK_SEEDS, pytest.param(range(20, 60), marks=pytest.mark.slow)], ids=["few", "more"]
 )
 @pytest.mark.parametrize("name", OP_STATEMENTS)
 def test_random_programs_match_the_formula(backend, device, name, seeds):
-    for seed in seeds:
-        check_program(name, seed * len(OP_STATEMENTS) + list(OP_STATEMENTS).index(name), device)
+    check_programs(name, seeds, device)
+
+
+def test_random_programs_detect_a_view_with_a_stale_grad_fn(monkeypatch):
+    """The mutant has the fault of 0.2.0: the base's gradient is right, and the view's is not."""
+    talu = functional.talu
+
+    def call_mutant(input, alpha, inplace=False, dim=1):
+        if not inplace or input._base is None:
+            return talu(input, alpha, inplace, dim)
+        output = talu(input.clone(), alpha, False, dim)
+        torch.autograd.graph.increment_version(input)
+        _ = input.grad_fn
+        with torch.autograd._unsafe_preserve_version_counter(input):
+            input.view_as(input).copy_(output)
+        return input
+
+    monkeypatch.setattr(functional, "talu", call_mutant)
+    with pytest.raises(AssertionError, match="gradient of"):
+        check_programs("talu in place", QUICK_SEEDS, torch.device("cpu"))
 
 
 def test_every_public_op_has_a_statement():
