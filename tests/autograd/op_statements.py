@@ -211,6 +211,18 @@ def draw_group_count(program, input):
     return program.random.choice([count for count in counts if channel_count % count == 0])
 
 
+def call_group_norm_talu(program, variable):
+    x = variable.tensor
+    arguments = draw_group_count(program, x), *draw_affine_parameters(program, x), EPS
+    alpha = draw_alpha(program, x)
+    add_result(
+        program,
+        variable,
+        lambda: functional.group_norm_talu(x, *arguments, alpha=alpha),
+        lambda: compute_talu(compute_group_norm(x, *arguments), alpha),
+    )
+
+
 class ScaleShift(nn.Module):
     def __init__(self, channel_count):
         super().__init__()
@@ -303,4 +315,5 @@ OP_STATEMENTS = {
     "talu_batch_norm": call_talu_batch_norm,
     "BatchNormTaLU": call_batch_norm_talu_module,
     "fuse": call_fused_module,
+    "group_norm_talu": call_group_norm_talu,
 }

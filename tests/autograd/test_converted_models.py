@@ -70,4 +70,4 @@ def test_converted_model_has_the_original_gradients(device, family):
         assert actual.keys() - expected.keys() == {f"{name}.alpha" for name in called_activations}
         actual = {name: actual[name] for name in expected}
         torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-10 * scale)
-    assert fusion_report(model, images).fused or family == "instance_norm_unet"
+    assert fusion_report(model, images).fused

@@ -435,6 +435,16 @@ class LoraMLP(AdaptedMLP):
         return self.last_act(self.down(self.act(self.base(x) + self.adapter(x))))
 
 
+class NormalizedMLP(AdaptedMLP):
+    """`fuse` sees a norm over the sharded channels, and an add whose first term is no shard."""
+
+    def forward(self, x):
+        hidden = self.act(F.batch_norm(self.base(x).mT, None, None, training=True))
+        hidden = self.inner_act(F.instance_norm(hidden))
+        hidden = self.inner_act(torch.ones_like(hidden) + hidden)
+        return self.last_act(self.down(hidden.mT))
+
+
 # name: (the TaLU's input, the frozen layers, the dim of a per-channel alpha)
 PRODUCERS = {
     "sum": (add_adapter, "", None),
@@ -445,6 +455,7 @@ PRODUCERS = {
     "frozen": (call_base, "base", None),
     "view of frozen": (lambda m, x: m.base(x).flatten(0, 1), "base", None),
     "frozen, then TaLU": (lambda m, x: m.inner_act(m.base(x)), "base", None),
+    "norms": (None, "", None),
     "detached": (lambda m, x: m.base(x).detach(), "", None),
     "no_grad": (call_base_without_grad, "", None),
     "sum, sharded alpha": (add_adapter, "base", -1),
@@ -479,7 +490,7 @@ def make_parallel_model_and_oracle(cls, project, frozen_layers, dim):
 
 
 def check_alpha_gradients(name, mode):
-    cls = LoraMLP if "fused" in mode and PRODUCERS[name][0] is add_adapter else AdaptedMLP
+    cls = {add_adapter: LoraMLP, None: NormalizedMLP}.get(PRODUCERS[name][0], AdaptedMLP)
     model, oracle = make_parallel_model_and_oracle(cls, *PRODUCERS[name])
     call = fuse(model) if "fused" in mode else model
     if "compiled" in mode:
