@@ -29,7 +29,7 @@ from ..modules import TaLU
 from .decorators import replace_unwrapped
 from .graph_breaks import ResumableContext, skip_top_level_frames
 from .instance_methods import ModuleHandle, get_instance_dict, get_module, has_instance_dict
-from .op_registry import CONVOLUTIONS, LAYERS
+from .op_registry import CONVOLUTIONS, DROPOUT, LAYERS
 from .rewriter import Rewritten, get_rewritten, rewrite_method
 from .runtime import RECOMPUTE, Context
 from .source import SourceError, find_methods
@@ -37,7 +37,8 @@ from .source import SourceError, find_methods
 # `fusion_report` substitutes a context that records.
 context_factory: ContextVar[Callable[[bool], Context]] = ContextVar("factory", default=Context)
 
-_PATTERN_LAYERS = (TaLU, NormBase, nn.GroupNorm, nn.MaxPool2d, *CONVOLUTIONS)
+_PATTERN_LAYERS: tuple[type, ...] = (TaLU, NormBase, nn.GroupNorm, nn.MaxPool2d, *CONVOLUTIONS)
+_PATTERN_LAYERS += tuple(cls for cls, kind in LAYERS.items() if kind == DROPOUT)
 # The classes of torch.nn that may call a TaLU.
 _TORCH_PARENTS = (nn.Sequential, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getnewargs__", "__getnewargs_ex__")
@@ -107,7 +108,8 @@ class _RewrittenClass:
     def __init__(self, cls: Any) -> None:
         self.cls, self.function = cls, cls.forward
         self.methods = [rewrite_method(method.function) for method in find_methods(cls)]
-        self.entry, self.skip_reason = None, None
+        self.entry: Any = None
+        self.skip_reason: str | None = None
         try:
             self.entry = self._get_entry()
         except SourceError as error:
@@ -190,7 +192,7 @@ def _make_runner(decorated: Rewritten | None, expected_id: int) -> Any:
     ``forward``. The closure of an entry holds only constants, as torch 2.11's Dynamo requires.
     """
 
-    # A graph break makes Dynamo run this frame eagerly.
+    # A graph break inside the `try` makes Dynamo run this frame eagerly.
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         rewritten, is_compiling = decorated, is_dynamo_compiling()
         if rewritten is None:
@@ -244,10 +246,9 @@ def _rebind_forward(module: nn.Module) -> Any:
     return rewritten.entry or type(module).forward
 
 
-for _function in (_make_eager_context, has_builtin_call, ModuleHandle.get_receiver):
-    skip_top_level_frames(_function.__code__, is_recursive=False)
-for _function in (_rebind_forward, get_rewritten):
-    skip_top_level_frames(_function.__code__, is_recursive=True)
+# An entry that runs eagerly under `torch.compile` calls these. Some read Dynamo's callback.
+skip_top_level_frames(_make_eager_context, has_builtin_call, ModuleHandle.get_receiver)
+skip_top_level_frames(_rebind_forward, get_rewritten, is_recursive=True)
 
 
 def new_fused(cls: type[nn.Module]) -> nn.Module:
@@ -274,4 +275,7 @@ def _replicate_module(handle: ModuleHandle) -> nn.Module:
     return replica
 
 
-_COPY_METHODS = {"__reduce_ex__": _reduce_module, REPLICATE_METHOD: _replicate_module}
+_COPY_METHODS: dict[str, Any] = {
+    "__reduce_ex__": _reduce_module,
+    REPLICATE_METHOD: _replicate_module,
+}

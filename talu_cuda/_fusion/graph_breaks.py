@@ -4,7 +4,7 @@ Dynamo then compiles the rewritten body in pieces, and carries the context from 
 runs the call that caused the break eagerly, and the whole frame if the break is in a loop.
 """
 
-from types import CodeType, FunctionType
+import inspect
 from typing import Any
 
 import torch
@@ -16,14 +16,14 @@ from .runtime import Context
 
 
 # MOVE-TO-COMPAT
-def skip_top_level_frames(code: CodeType, *, is_recursive: bool) -> None:
-    """Make Dynamo run ``code`` eagerly when eager code calls it. It may still inline it."""
+def skip_top_level_frames(*functions: Any, is_recursive: bool = False) -> None:
+    """Make Dynamo run ``functions`` eagerly if eager code calls them. It still inlines them."""
     eval_frame: Any = torch._C._dynamo.eval_frame
     actions = eval_frame._FrameAction
     callee_action = actions.SKIP if is_recursive else actions.DEFAULT
-    eval_frame.set_code_exec_strategy(
-        code, eval_frame._FrameExecStrategy(actions.SKIP, callee_action)
-    )
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, callee_action)
+    for function in functions:
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 class ResumableContext(Context):
@@ -31,7 +31,7 @@ class ResumableContext(Context):
 
     def __init__(self) -> None:
         super().__init__(False)
-        self.is_compiling = True
+        self.is_compiling, self.hooked_modules = True, None
 
     def find_rewritten(self, function: Any) -> Rewritten | None:
         return super().find_rewritten(function) if is_dynamo_compiling() else None
@@ -49,6 +49,4 @@ class ResumableContext(Context):
 
 # All models share this code, so compiling it alone would exceed Dynamo's recompilation limit.
 for _cls in (*ResumableContext.__mro__, Rewritten):
-    for _function in vars(_cls).values():
-        if isinstance(_function, FunctionType):
-            skip_top_level_frames(_function.__code__, is_recursive=True)
+    skip_top_level_frames(*filter(inspect.isfunction, vars(_cls).values()), is_recursive=True)

@@ -55,7 +55,7 @@ class ModuleHandle:
         # After `other.__dict__ = module.__dict__`, only `nn.Module.__call__` knows the receiver.
         frame = sys._getframe(1).f_back
         if frame is not None and frame.f_globals is _MODULE_GLOBALS:
-            caller = frame.f_locals.get("self")
+            caller: Any = frame.f_locals.get("self")
             return caller if getattr(caller, "__dict__", None) is self.state else module
         for other in gc.get_referrers(self.state):
             if issubclass(type(other), nn.Module) and type(other) is not self.cls:

@@ -63,14 +63,15 @@ class Rewritten:
     entry: Any = None
     run_decorated: Any = None
     skip_reason: str | None = None
-    _resumable_body: FunctionType | None = None
+    _resumable_body: Any = None
     _successor: "Rewritten | None" = None
 
     def __init__(self, original: FunctionType) -> None:
         self.original, self.undecorated = original, inspect.unwrap(original)
         self.wrapped = getattr(original, "__wrapped__", None)
         self.is_decorated = self.wrapped is not None
-        self.code = getattr(self.undecorated, "__code__", None)
+        self.code_owner = self.undecorated if type(self.undecorated) is FunctionType else original
+        self.code = self.code_owner.__code__
         try:
             self.body, self.accepts_deferred = _rewrite_function(self.undecorated, False)
         except SourceError as error:
@@ -80,9 +81,9 @@ class Rewritten:
         """Whether ``original`` is unchanged. Reloading a module updates its functions in place."""
         if self.is_decorated and getattr(self.original, "__wrapped__", None) is not self.wrapped:
             return False
-        return getattr(self.undecorated, "__code__", None) is self.code
+        return self.code_owner.__code__ is self.code
 
-    def get_resumable_body(self) -> FunctionType | None:
+    def get_resumable_body(self) -> Any:
         """Return a ``body`` that computes its result, so that Dynamo's last graph includes that."""
         if self._resumable_body is None:
             with contextlib.suppress(SourceError):
@@ -95,7 +96,7 @@ class Rewritten:
 _references: dict[int, weakref.ref[Rewritten]] = {}
 
 
-def rewrite_method(function: FunctionType) -> Rewritten:
+def rewrite_method(function: Any) -> Rewritten:
     """Return the `Rewritten` for the current code of ``function``. The caller must hold it."""
     key = id(function)
     previous = _references[key]() if key in _references else None

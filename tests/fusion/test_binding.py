@@ -112,6 +112,8 @@ def test_del_frees_the_parameters_without_the_garbage_collector(clone, recompute
 
 @pytest.mark.usefixtures("disabled_garbage_collector")
 def test_forward_keeps_the_state_alive_while_it_is_held(fused_call_counts):
+    fuse(Residual().double())(make_images())  # A lazy import may keep its callers' frames alive.
+    fused_call_counts.clear()
     fused, unfused = make_fused_and_unfused(Residual())
     forward, reference, x = fused.forward, weakref.ref(fused.bn1.weight), make_images()
     fused.shortcut = unfused.shortcut = None

@@ -137,9 +137,15 @@ def branch_on_a_tensor(self, x):
     return self.act(self.bn2(x))
 
 
-def break_in_a_child_with_a_pending_chain(self, x):
+@torch.enable_grad()
+def break_with_a_pending_chain(self, x):
     out = self.bn(self.conv(x))
-    return self.act(self.bn2(self.eager(self.act(out))))
+    scale = 2 if x.sum() else 3
+    return self.act(self.bn2(self.act(out) * scale))
+
+
+def break_in_a_child(self, x):
+    return self.act(self.bn2(self.eager(self.act(self.bn(self.conv(x))))))
 
 
 def break_in_a_method(self, x):
@@ -157,7 +163,8 @@ def break_in_a_loop(self, x):
     "forward",
     [
         branch_on_a_tensor,
-        pytest.param(break_in_a_child_with_a_pending_chain, marks=pytest.mark.slow),
+        pytest.param(break_with_a_pending_chain, marks=pytest.mark.slow),
+        pytest.param(break_in_a_child, marks=pytest.mark.slow),
         pytest.param(break_in_a_method, marks=pytest.mark.slow),
         pytest.param(break_in_a_loop, marks=pytest.mark.slow),
     ],
@@ -179,8 +186,9 @@ def test_graph_break_keeps_every_site_fused(forward, graphs):
     names = [event.name for event in profile.events()]
     assert not [name for name in names if name.startswith("aten::") and "batch_norm" in name]
     # Dynamo runs a frame eagerly if the break is in a loop.
-    compiled_site_count = sum("talu" in graph.code for graph in graphs)
-    assert compiled_site_count == (0 if forward is break_in_a_loop else 2)
+    nodes = [node for graph in graphs for node in graph.graph.nodes]
+    targets = [str(node.target) for node in nodes if node.op == "call_function"]
+    assert sum("talu" in target for target in targets) == (0 if forward is break_in_a_loop else 2)
 
 
 @pytest.mark.slow

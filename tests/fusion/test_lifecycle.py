@@ -82,6 +82,12 @@ def test_model_without_talu_warns_and_is_not_touched():
     assert records[0].filename == __file__
 
 
+@pytest.mark.parametrize("layer", [nn.GroupNorm(1, 3), nn.InstanceNorm2d(3), nn.Dropout()])
+def test_parent_of_a_pattern_step_is_rewritten(layer):
+    model = fuse(nn.Sequential(TaLU(), nn.Sequential(layer), nn.Sequential(nn.Tanh())))
+    assert ["forward" in vars(child) for child in model[1:]] == [True, False]
+
+
 def test_modes_are_followed(fused_call_counts):
     fused, unfused = make_fused_and_unfused(make_network())
     for change in (nn.Module.eval, nn.Module.train, lambda model: model[3].bn2.eval()):
