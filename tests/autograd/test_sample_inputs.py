@@ -192,6 +192,17 @@ def test_group_norm_samples(backend, device):
     for arguments in get_bound_samples("group_norm", device):
         for alpha in draw_alphas(arguments[0]):
             checker.check(alpha, *arguments)
+            if arguments[-1] < 0:  # The built-in op does not check eps.
+                with pytest.raises(ValueError, match="eps must be non-negative"):
+                    functional.group_norm_talu(*arguments, alpha=alpha)
+                continue
+            assert_same_results(
+                lambda alpha, *args: functional.group_norm_talu(*args, alpha=alpha),
+                checker.call_oracle,
+                alpha,
+                *arguments,
+            )
+    assert checker.fused_count > 0
 
 
 def test_instance_norm_samples(backend, device):
@@ -199,6 +210,7 @@ def test_instance_norm_samples(backend, device):
     for arguments in get_bound_samples("instance_norm", device):
         for alpha in draw_alphas(arguments[0]):
             checker.check(alpha, *arguments)
+    assert checker.fused_count > 0
 
 
 def test_max_pool2d_samples(backend, device):
