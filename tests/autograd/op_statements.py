@@ -211,6 +211,18 @@ def draw_group_count(program, input):
     return program.random.choice([count for count in counts if channel_count % count == 0])
 
 
+def call_group_norm_talu(program, variable):
+    x = variable.tensor
+    arguments = draw_group_count(program, x), *draw_affine_parameters(program, x), EPS
+    alpha = draw_alpha(program, x)
+    add_result(
+        program,
+        variable,
+        lambda: functional.group_norm_talu(x, *arguments, alpha=alpha),
+        lambda: compute_talu(compute_group_norm(x, *arguments), alpha),
+    )
+
+
 class ScaleShift(nn.Module):
     def __init__(self, channel_count):
         super().__init__()
@@ -251,6 +263,11 @@ def compute_layer(layer, input):
         return compute_talu(input, layer.alpha)
     if isinstance(layer, ScaleShift):
         return apply_affine(input.clone(), layer.weight, layer.bias)
+    if hasattr(layer, "kernel_size"):  # A 1x1 convolution, whose bias is fused on CUDA.
+        weight = layer.weight.flatten(1).clone()
+        return apply_affine(
+            (input.clone().movedim(1, -1) @ weight.T).movedim(-1, 1), None, layer.bias
+        )
     return input if isinstance(layer, nn.Identity) else compute_norm(layer, input)
 
 
@@ -265,6 +282,7 @@ def draw_layer(program, input):
     ]
     if input.dim() > 2:
         layers.append(getattr(nn, f"InstanceNorm{suffix}")(channel_count, EPS, affine=affine))
+        layers.append(getattr(nn, f"Conv{suffix}")(channel_count, channel_count, 1))
     return program.random.choice(layers)
 
 
@@ -297,4 +315,5 @@ OP_STATEMENTS = {
     "talu_batch_norm": call_talu_batch_norm,
     "BatchNormTaLU": call_batch_norm_talu_module,
     "fuse": call_fused_module,
+    "group_norm_talu": call_group_norm_talu,
 }
