@@ -47,7 +47,10 @@ def test_every_op_matches_float64(dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_reduction_strategy_is_reached(dtype, pooling):
     output = run_check("check_cuda", dtype)
-    for loads in ["scalar"] if dtype == "float64" else ["scalar", "planar", "interleaved"]:
+    vector_loads = ["interleaved", "paired" if pooling else "planar"]
+    if pooling and dtype != "float32":
+        vector_loads.append("planar")
+    for loads in ["scalar"] if dtype == "float64" else ["scalar", *vector_loads]:
         reached = re.findall(rf"^launch {pooling}{loads} (.+):", output, re.MULTILINE)
         assert {name for name in reached if "replicated" not in name} == set(STRATEGIES), loads
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "core/group_norm.h"
 #include "core/kernel_params.h"
@@ -23,8 +24,9 @@ struct DeviceProperties {
 };
 
 // Planar (NCHW): a thread has one channel. Interleaved (NHWC, or short NCHW planes): a thread has
-// a column of vectors, and a channel for each of the vector's elements.
-enum class Traversal { kPlanar, kInterleaved };
+// a column of vectors, and a channel for each of the vector's elements. Paired (NCHW pooling):
+// planar, and one load takes the vectors of both columns of the windows.
+enum class Traversal { kPlanar, kInterleaved, kPaired };
 
 // Whether `operand` is in the second column of a pooling window.
 TALU_INLINE constexpr bool is_right_in_window(int operand) {
@@ -42,12 +44,11 @@ struct KernelInfo {
   int resident_threads;     // Per multiprocessor, as limited by registers.
   int num_reused_operands;  // Those that the first pass has in registers and the second reads.
   bool has_apply_pass;
+  bool has_32_bit_offsets;  // Counted in vectors.
 };
 
-// An op's kernels for one dtype.
-struct KernelVariants {
-  KernelInfo scalar, planar, interleaved;
-};
+// An op's kernels for one dtype, the fastest first. The last one takes any operands.
+using KernelVariants = std::span<const KernelInfo>;
 
 // How the blocks that share a channel combine their sums.
 enum class ReductionStrategy { kBlock, kCluster, kGrid, kTwoKernel };

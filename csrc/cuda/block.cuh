@@ -169,8 +169,11 @@ struct Block {
       ++log2_group_size;
     }
     const unsigned group_size = 1 << log2_group_size, group_rank = thread_index() % group_size;
+    // A warp with no total to sum goes straight to the barrier.
+    const unsigned warp_start = thread_index() / kWarpSize * kWarpSize >> log2_group_size;
     TALU_NO_UNROLL
-    for (unsigned first = 0; first < num_totals; first += thread_count() >> log2_group_size) {
+    for (unsigned first = 0; first + warp_start < num_totals;
+         first += thread_count() >> log2_group_size) {
       const unsigned total_index = first + (thread_index() >> log2_group_size);
       const bool is_active = total_index < num_totals;
       auto total = sum_strided<Scalar, unroll>(group_rank, group_size, is_active ? num_terms : 0,

@@ -17,10 +17,8 @@ constexpr int kMaxThreadsPerUnalignedPlane = 128;
 // Keeps the index of a peeled element within 32 bits.
 constexpr int64_t kMaxPeeledRows = 1 << 27;
 
-bool is_pooling(const KernelParams& params) { return params.operands[kInput + 1] != nullptr; }
-
-// With `paired`, one load takes the vectors of two horizontal neighbours in a pooling window.
-bool are_operands_aligned(const KernelParams& params, const KernelInfo& kernel, bool paired) {
+bool are_operands_aligned(const KernelParams& params, const KernelInfo& kernel) {
+  const bool paired = kernel.traversal == Traversal::kPaired;
   for (int operand = 0; operand < kNumOperands; ++operand) {
     const bool is_paired = paired && contains(kWindowOperands, operand);
     if (is_paired && is_right_in_window(operand)) continue;
@@ -37,27 +35,40 @@ bool are_operands_aligned(const KernelParams& params, const KernelInfo& kernel, 
 bool suits_interleaved(const KernelParams& params, const KernelInfo& kernel,
                        const DeviceProperties& device) {
   const auto [outer, channels, inner] = params.geometry;
-  if (kernel.traversal != Traversal::kInterleaved || channels == 1 || inner % kernel.vec_size == 0)
-    return false;
+  if (channels == 1 || inner % kernel.vec_size == 0) return false;
   const Tiling tiling(params, kernel);
   // Replicas need a second launch, which outweighs vectorization below one vector per thread.
   const int64_t vectors = tiling.rows * tiling.row_stride;
   const int device_threads = device.multiprocessors * device.threads_per_block;
   if (tiling.replicas > 1 && params.sample_count * vectors < device_threads) return false;
   return vectors * kernel.vec_size == params.geometry.size() &&
-         tiling.unit_threads <= std::min(kMaxThreadsPerUnalignedPlane, device.threads_per_block) &&
-         are_operands_aligned(params, kernel, false);
+         tiling.unit_threads <= std::min(kMaxThreadsPerUnalignedPlane, device.threads_per_block);
 }
 
 bool suits_planar(const KernelParams& params, const KernelInfo& kernel) {
   const auto [outer, channels, inner] = params.geometry;
-  if (!are_operands_aligned(params, kernel, is_pooling(params))) return false;
   if (inner % kernel.vec_size == 0) return true;
-  if (is_pooling(params) || params.gaps[0].size != 0) return false;
+  if (params.gaps[0].size != 0) return false;
   if (channels == 1) return params.sample_count == 1;
   const Tiling tiling(params, kernel);
   return channels * inner % kernel.vec_size == 0 && tiling.peeled <= tiling.run_vectors &&
          outer <= kMaxPeeledRows;
+}
+
+// In elements: the extent of a strided operand.
+int64_t count_strided_elements(const KernelParams& params) {
+  const int64_t size = params.geometry.size();
+  int64_t extent = size;
+  for (const Gap gap : params.gaps) extent += gap.size ? size / gap.run * gap.size : 0;
+  return extent;
+}
+
+bool suits(const KernelParams& params, const KernelInfo& kernel, const DeviceProperties& device) {
+  if (kernel.has_32_bit_offsets && count_strided_elements(params) / kernel.vec_size > UINT32_MAX)
+    return false;
+  return are_operands_aligned(params, kernel) &&
+         (kernel.traversal == Traversal::kInterleaved ? suits_interleaved(params, kernel, device)
+                                                      : suits_planar(params, kernel));
 }
 
 KernelVariants get_kernel_variants(OpKind op, Dtype dtype) {
@@ -75,8 +86,8 @@ KernelVariants get_kernel_variants(OpKind op, Dtype dtype) {
 
 KernelInfo find_kernel(const KernelParams& params, const DeviceProperties& device) {
   const KernelVariants variants = get_kernel_variants(params.op, params.dtype);
-  if (suits_interleaved(params, variants.interleaved, device)) return variants.interleaved;
-  return suits_planar(params, variants.planar) ? variants.planar : variants.scalar;
+  return *std::find_if(variants.begin(), variants.end() - 1,
+                       [&](const KernelInfo& kernel) { return suits(params, kernel, device); });
 }
 
 }  // namespace talu::cuda

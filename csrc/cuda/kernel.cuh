@@ -1,6 +1,8 @@
 // The kernel, which runs one block through the stages of a launch for any op.
 #pragma once
 
+#include <array>
+
 #include "core/functor.h"
 #include "cuda/thread_loop.cuh"
 
@@ -72,23 +74,35 @@ KernelInfo make_kernel_info() {
           Loop::kUnroll,
           Loop::kBlocksPerMultiprocessor * kMaxThreadsPerBlock,
           count_operands(Loop::kReusedOperands),
-          Op::kApplyWrites != 0};
+          Op::kApplyWrites != 0,
+          Loop::kHas32BitOffsets};
 }
 
 template <class Op, class T>
 KernelVariants make_kernel_variants() {
-  const KernelInfo scalar = make_kernel_info<Op, T, 1, Traversal::kPlanar>();
-  if constexpr (sizeof(T) == 8) {
-    // Arithmetic limits float64, so wider loads would only lengthen the build.
-    return {scalar, scalar, scalar};
-  } else {
-    // A planar pooling op loads two vectors at once, and an interleaved one has registers for the
-    // windows of only four channels.
-    constexpr int kFull = kVectorBytes / sizeof(T);
-    return {scalar,
-            make_kernel_info<Op, T, kIsPooling<Op> ? kFull / 2 : kFull, Traversal::kPlanar>(),
-            make_kernel_info<Op, T, kIsPooling<Op> ? 4 : kFull, Traversal::kInterleaved>()};
-  }
+  using enum Traversal;
+  constexpr int kFull = kVectorBytes / sizeof(T);
+  static const auto variants = [] {
+    const KernelInfo scalar = make_kernel_info<Op, T, 1, kPlanar>();
+    if constexpr (sizeof(T) == 8) {
+      // Arithmetic limits float64, so wider loads would only lengthen the build.
+      return std::array{scalar};
+    } else if constexpr (!kIsPooling<Op>) {
+      return std::array{make_kernel_info<Op, T, kFull, kInterleaved>(),
+                        make_kernel_info<Op, T, kFull, kPlanar>(), scalar};
+    } else if constexpr (sizeof(T) == 4) {
+      // There are registers for the windows of only four channels. A single paired window suits
+      // every even width.
+      return std::array{make_kernel_info<Op, T, 4, kInterleaved>(),
+                        make_kernel_info<Op, T, 1, kPaired>(), scalar};
+    } else {
+      // With half the bytes per window, sharing an address among four saves needed instructions.
+      return std::array{make_kernel_info<Op, T, 4, kInterleaved>(),
+                        make_kernel_info<Op, T, 4, kPaired>(),
+                        make_kernel_info<Op, T, 1, kPaired>(), scalar};
+    }
+  }();
+  return variants;
 }
 
 }  // namespace talu::cuda

@@ -55,12 +55,14 @@ LaunchParams make_launch_params(const KernelParams& params, const KernelInfo& ke
   launch.previous = make_stride(-workers);
   launch.to_last =
       make_stride((ceil_div(launch.iterations, kernel.unroll) * kernel.unroll - 1) * workers);
-  for (int i = 0; i < kMaxGaps; ++i) {
+  const bool paired = kernel.traversal == Traversal::kPaired;
+  for (int i = paired; i < kMaxGaps; ++i) {
     if (params.gaps[i].size == 0) continue;
-    // Rounded up for the gap {1, 1} of paired loads, which is the same in vectors.
-    const uint64_t run = std::max<int64_t>(params.gaps[i].run / kernel.vec_size, 1);
-    const int64_t size = params.gaps[i].size == 1 ? 1 : params.gaps[i].size / kernel.vec_size;
-    launch.gaps[i] = {run, UINT64_MAX / run, size};
+    const uint64_t run = params.gaps[i].run / kernel.vec_size;
+    const int64_t size = params.gaps[i].size / (kernel.vec_size << paired);
+    const uint32_t shift = kernel.has_32_bit_offsets ? uint32_t(std::bit_width(run - 1)) : 0;
+    const uint32_t multiplier = uint32_t(ceil_div(int64_t(1) << (31 + shift), run));
+    launch.gaps[i] = {run, UINT64_MAX / run, size, multiplier, shift};
   }
 
   launch.cached_iterations = config.cached_iterations;

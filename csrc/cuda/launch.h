@@ -15,10 +15,12 @@ struct Stride {
   unsigned columns;
 };
 
-// A Gap in vectors, with the reciprocal floor((2^64 - 1) / run) that replaces a division.
+// A Gap in loads, with the constants that replace a division by `run`.
 struct VectorGap {
-  uint64_t run, reciprocal;
+  uint64_t run, reciprocal;  // floor((2^64 - 1) / run)
   int64_t size;
+  // For n < 2^31, n / run = (2 n * multiplier) >> (32 + shift).
+  uint32_t multiplier, shift;
 };
 
 // Shared memory holds, in this order:

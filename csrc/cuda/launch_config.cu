@@ -15,6 +15,7 @@ constexpr int64_t kMaxIterations = 1024;
 constexpr int64_t kMaxWorkers = int64_t(1) << 30;
 // Some multiprocessors hold only 16 blocks, which smaller ones would leave half empty.
 constexpr int kMinThreadsPerBlock = 64;
+constexpr int kMinElementsPerThread = 16;
 constexpr int kCacheLineBytes = 128, kSectorBytes = 32;
 // The fraction of threads, and of a wave's blocks, that counts as full.
 constexpr double kFullTile = 0.95, kFullWave = 0.9;
@@ -102,13 +103,17 @@ LaunchConfig choose_launch_config(const KernelParams& params, const KernelInfo& 
 
   const int64_t workers = config.threads / threads_per_tile;
   const int64_t max_splits = ceil_div(vectors, workers * kernel.unroll);
-  if (!has_sums) {
-    config.splits = int(std::min(max_splits, kMaxWorkers / workers));
-    return config;
-  }
   const int64_t tiles = params.sample_count * tiling.count_tiles(threads_per_tile);
   const int64_t resident_blocks =
       int64_t(device.multiprocessors) * (kernel.resident_threads / max_threads);
+  if (!has_sums) {
+    // A thread takes more iterations to amortize its setup, if enough blocks remain.
+    const int64_t rounds =
+        std::clamp<int64_t>(tiles * max_splits / resident_blocks, 1,
+                            ceil_div(kMinElementsPerThread, kernel.unroll * kernel.vec_size));
+    config.splits = int(std::min(ceil_div(max_splits, rounds), kMaxWorkers / workers));
+    return config;
+  }
   const int64_t min_splits = ceil_div(vectors, workers * kMaxIterations);
   config.splits = int(choose_splits_for_occupancy(tiles, resident_blocks, min_splits, max_splits));
   const int cached_iterations = count_cacheable_iterations(params, kernel, config, device);

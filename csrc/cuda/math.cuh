@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "cuda/platform.cuh"
 
@@ -76,7 +77,10 @@ struct Math {
   }
 
   static TALU_KERNEL_INLINE Value round_to_storage(Value x) {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (kDtype == Dtype::kBFloat16) {
+      const uint32_t word = pack_pair(T{}, 0, x);
+      memcpy(&x, &word, sizeof x);
+    } else if constexpr (kDtype == Dtype::kFloat16) {
       float zero;
       unpack_pair(T{}, pack_pair(T{}, 0, x), zero, x);
     }

@@ -90,6 +90,7 @@ TALU_KERNEL_INLINE float approximate_tanh(float x) {
 }
 
 TALU_KERNEL_INLINE uint64_t multiply_high(uint64_t a, uint64_t b) { return __umul64hi(a, b); }
+TALU_KERNEL_INLINE uint32_t multiply_high(uint32_t a, uint32_t b) { return __umulhi(a, b); }
 
 TALU_KERNEL_INLINE double reciprocal_sqrt(double x) { return ::rsqrt(x); }
 

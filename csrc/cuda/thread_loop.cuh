@@ -39,14 +39,20 @@ class ThreadLoop {
  public:
   using Scalar = OpMathType<T>;
   static constexpr bool kInterleaved = traversal == Traversal::kInterleaved;
+  static constexpr bool kPaired = traversal == Traversal::kPaired;
+  // A window's 64-bit addresses would take as many instructions as its arithmetic. With 32 bits, an
+  // idle thread loads from offset 0, which is cheaper than predicating each address.
+  static constexpr bool kHas32BitOffsets = kIsPooling<Op> && traversal != Traversal::kPlanar;
+  static constexpr bool kSingleWindow = kPaired && vec_size == 1;
   // Constants and sums for several channels, float64 and windows each take twice the registers.
   static constexpr int kBlocksPerMultiprocessor =
-      kInterleaved || sizeof(T) == 8 || kIsPooling<Op> ? 1 : 2;
+      kInterleaved || sizeof(T) == 8 || (kIsPooling<Op> && !kSingleWindow) ? 1 : 2;
   static constexpr unsigned kReusedOperands =
       (Op::kReduceReads | Op::kReduceWrites) & Op::kApplyReads;
   static constexpr int kLiveOperands =
       std::max(count_operands(Op::kReduceReads | kReusedOperands), count_operands(Op::kApplyReads));
-  static constexpr int kLoadsInFlight = kIsPooling<Op>
+  static constexpr int kLoadsInFlight = kSingleWindow ? 40 / sizeof(T)
+                                        : kIsPooling<Op>
                                             ? (vec_size * sizeof(T) == 8 && vec_size > 1 ? 10 : 5)
                                             : (kInterleaved || vec_size * sizeof(T) <= 4 ? 8 : 4);
   static constexpr int kUnroll = int(std::bit_floor(unsigned(kLoadsInFlight / kLiveOperands)));
@@ -58,13 +64,13 @@ class ThreadLoop {
     iterations_ =
         position.is_idle ? 0 : launch_.iterations - (position.worker >= launch_.last_workers);
     if constexpr (kInterleaved) {
-      start_ = {position.worker * launch_.row_stride + position.in_row, 0};
+      start_ = {Offset(position.worker * launch_.row_stride + position.in_row), 0};
     } else {
       const unsigned row = position.worker < launch_.wrap ? 0 : position.worker / launch_.wrap;
       const unsigned column = position.worker - row * launch_.wrap;
       const int64_t run_start =
           (uint64_t(position.in_row * params.geometry.inner) + vec_size - 1) / vec_size;
-      start_ = {row * launch_.row_stride + run_start + column, column};
+      start_ = {Offset(row * launch_.row_stride + run_start + column), column};
     }
     start_.offset += block.sample * launch_.sample_stride;
   }
@@ -107,10 +113,13 @@ class ThreadLoop {
  private:
   static constexpr int kChannelsPerThread = kInterleaved ? vec_size : 1;
   using Constants = Scalar[kChannelsPerThread][Op::kNumConstants];
-  using Vectors = OperandVectors<T, vec_size, kIsPooling<Op> && !kInterleaved && (vec_size > 1)>;
+  // Unsigned, since the offsets past a thread's last iteration may wrap.
+  using Offset = std::conditional_t<kHas32BitOffsets, uint32_t, int64_t>;
+  using Vectors = OperandVectors<T, vec_size, kPaired, Offset>;
+  using Offsets = OperandOffsets<Offset>;
 
   struct Cursor {
-    int64_t offset;  // In vectors.
+    Offset offset;  // In vectors.
     unsigned column;
   };
 
@@ -121,6 +130,11 @@ class ThreadLoop {
   };
 
   static TALU_KERNEL_INLINE int min(int a, int b) { return a < b ? a : b; }
+
+  template <bool first_pass>
+  static TALU_KERNEL_INLINE int get_iteration(int first, int i) {
+    return first + (first_pass ? i : kUnroll - 1 - i);
+  }
 
   // Recomputed where it is needed, so that it holds no registers during the loop.
   TALU_KERNEL_INLINE Position get_position() const {
@@ -140,17 +154,36 @@ class ThreadLoop {
     cursor.offset += launch_.skip;
   }
 
-  TALU_KERNEL_INLINE Offsets get_offsets(int64_t dense) const {
-    int64_t strided = dense;
+  // A pooling op's input is at least twice as many loads as its output, so `dense` is below 2^31.
+  static TALU_KERNEL_INLINE uint32_t get_skipped(uint32_t dense, const VectorGap& gap) {
+    return (multiply_high(2 * dense, gap.multiplier) >> gap.shift) * uint32_t(gap.size);
+  }
+
+  static TALU_KERNEL_INLINE int64_t get_skipped(int64_t dense, const VectorGap& gap) {
+    // The estimate is the quotient or one less.
+    const uint64_t estimate = multiply_high(uint64_t(dense), gap.reciprocal);
+    return (estimate + (dense - estimate * gap.run >= gap.run)) * gap.size;
+  }
+
+  template <bool first_pass>
+  TALU_KERNEL_INLINE void get_offsets(int first, Cursor& cursor, Offsets* offsets) const {
+    Offset dense[kUnroll], strided[kUnroll];
     TALU_UNROLL
-    for (int i = 0; i < kMaxGaps; ++i) {
-      const VectorGap& gap = launch_.gaps[i];
-      if (Op::kStridedOperands == 0 || gap.size == 0) continue;
-      // The estimate is the quotient or one less.
-      const uint64_t estimate = multiply_high(dense, gap.reciprocal);
-      strided += (estimate + (dense - estimate * gap.run >= gap.run)) * gap.size;
+    for (int i = 0; i < kUnroll; ++i) {
+      const bool is_idle = get_iteration<first_pass>(first, i) >= iterations_;
+      dense[i] = strided[i] = kHas32BitOffsets && is_idle ? 0 : cursor.offset;
+      advance(cursor, first_pass ? launch_.next : launch_.previous);
     }
-    return {dense, strided};
+    // Paired loads skip the first gap by their width.
+    constexpr int kGaps = Op::kStridedOperands ? kMaxGaps : 0;
+    TALU_UNROLL
+    for (int k = kPaired; k < kGaps; ++k) {
+      if (launch_.gaps[k].size == 0) continue;
+      TALU_UNROLL
+      for (int i = 0; i < kUnroll; ++i) strided[i] += get_skipped(dense[i], launch_.gaps[k]);
+    }
+    TALU_UNROLL
+    for (int i = 0; i < kUnroll; ++i) offsets[i] = {dense[i], strided[i]};
   }
 
   TALU_KERNEL_INLINE void load_constants(Constants& constants) const {
@@ -171,12 +204,11 @@ class ThreadLoop {
     }
   }
 
-  TALU_KERNEL_INLINE typename Vectors::Vector* smem_cache_ptr(int iteration, int operand) const {
+  TALU_KERNEL_INLINE void* get_cache_slot(int iteration, int operand) const {
     const int slot = iteration * count_operands(kReusedOperands) +
                      count_operands(kReusedOperands & ((1u << operand) - 1));
-    return reinterpret_cast<typename Vectors::Vector*>(shared_memory() +
-                                                       launch_.smem.cache_offset) +
-           slot * thread_count() + thread_index();
+    return shared_memory() + launch_.smem.cache_offset +
+           slot * thread_count() * unsigned(vec_size * sizeof(T));
   }
 
   template <class Pass, bool first_pass, bool in_smem>
@@ -185,14 +217,15 @@ class ThreadLoop {
     constexpr bool kOnlySums = (Pass::kWrites & ~Pass::kOptionalWrites) == 0;
     TALU_UNROLL
     for (int i = 0; i < kUnroll; ++i) {
-      const int iteration = first + (first_pass ? i : kUnroll - 1 - i);
+      const int iteration = get_iteration<first_pass>(first, i);
+      const bool is_active = iteration < iterations_;
       TALU_UNROLL
       for (int operand = 0; operand < kNumOperands; ++operand) {
-        if (!contains(Pass::kReads, operand) || iteration >= iterations_) continue;
+        if (!contains(Pass::kReads, operand)) continue;
         const bool is_reused = contains(kReusedOperands, operand);
         if (is_reused && in_smem && !first_pass) {
-          vectors[i].values[operand] = load_vector(smem_cache_ptr(iteration, operand), false);
-        } else {
+          if (is_active) vectors[i].load_cached(get_cache_slot(iteration, operand), operand);
+        } else if (is_active || kHas32BitOffsets) {
           const bool last_use = !(is_reused || kOnlySums) || in_smem || !first_pass;
           vectors[i].template load<Pass>(params_, operand, offsets[i], last_use);
         }
@@ -208,11 +241,7 @@ class ThreadLoop {
     // A predicated load into an undefined register would keep it live from the kernel's entry.
     Vectors vectors[kUnroll] = {};
     Offsets offsets[kUnroll];
-    TALU_UNROLL
-    for (int i = 0; i < kUnroll; ++i) {
-      offsets[i] = get_offsets(cursor.offset);
-      advance(cursor, first_pass ? launch_.next : launch_.previous);
-    }
+    get_offsets<first_pass>(first, cursor, offsets);
     if (in_smem) {
       load_unrolled<Pass, first_pass, true>(first, offsets, vectors);
     } else {
@@ -220,13 +249,13 @@ class ThreadLoop {
     }
     TALU_UNROLL
     for (int i = 0; i < kUnroll; ++i) {
-      const int iteration = first + (first_pass ? i : kUnroll - 1 - i);
+      const int iteration = get_iteration<first_pass>(first, i);
       if (iteration >= iterations_) continue;
       vectors[i].template map_and_store<Pass>(params_, offsets[i], constants, sums);
       TALU_UNROLL
       for (int operand = 0; operand < kNumOperands; ++operand) {
         if (first_pass && contains(kReusedOperands, operand) && in_smem) {
-          store_vector(smem_cache_ptr(iteration, operand), vectors[i].values[operand]);
+          vectors[i].store_cached(get_cache_slot(iteration, operand), operand);
         }
       }
     }
@@ -251,7 +280,7 @@ class ThreadLoop {
         const int64_t offset =
             ((block_.sample * outer + row) * channels + position.in_row) * inner + column +
             (column < head ? 0 : launch_.run_vectors * vec_size);
-        OperandVectors<T, 1, false> elements;
+        OperandVectors<T, 1> elements;
         TALU_UNROLL
         for (int operand = 0; operand < kNumOperands; ++operand) {
           if (!contains(Pass::kReads, operand)) continue;

@@ -43,9 +43,10 @@ struct CudaBackend {
     std::string name = params.operands[kInput + 1] ? "pooling "
                        : params.sample_count > 1   ? "samples "
                                                    : "";
-    name += kernel.vec_size == 1                           ? "scalar "
-            : kernel.traversal == cuda::Traversal::kPlanar ? "planar "
-                                                           : "interleaved ";
+    name += kernel.traversal == cuda::Traversal::kInterleaved ? "interleaved "
+            : kernel.vec_size > 1                             ? "planar "
+            : kernel.traversal == cuda::Traversal::kPaired    ? "paired "
+                                                              : "scalar ";
     if (cuda::Tiling(params, kernel).replicas > 1) name += "replicated ";
     name += kStrategyNames[int(config.strategy)];
     ++launch_counts[name + (config.cached_iterations > 0 ? " cached" : "")];

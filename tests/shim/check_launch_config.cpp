@@ -92,7 +92,6 @@ KernelParams make_params(OpKind op, Dtype dtype, int64_t batch, int64_t channels
   params.grad_alpha = {memory, 0};
   if (op < OpKind::kNormTaluPool) return params;
   const int64_t step = channels_last ? channels : 1;
-  params.operands[kInput + 1] = memory;
   params.gaps[0] = {step, step};
   params.gaps[1] = {step * side, 2 * step * side};
   return params;
@@ -177,6 +176,32 @@ void check_utilization(const Gpu& gpu, Dtype dtype) {
   }
 }
 
+// 32-bit offsets must address every window, or the kernel must be the scalar one.
+void check_pooling_offsets(const Gpu& gpu, Dtype dtype) {
+  const DeviceProperties device = gpu.get_properties(false);
+  for (int64_t side = 1; side <= 300; ++side) {
+    for (const int64_t windows : {1 << 20, 1 << 29}) {
+      const KernelParams params =
+          make_params(OpKind::kNormTaluPool, dtype, windows / 4 / side / side, 4, side, false);
+      launch_hook = [&](const KernelInfo& kernel, const LaunchParams& launch, int) {
+        expect(kernel.traversal == Traversal::kPaired, "an even width takes scalar loads", params);
+        const VectorGap gap = launch.gaps[1];
+        const uint64_t last_run = params.geometry.size() / kernel.vec_size - gap.run;
+        for (const uint64_t offset : {last_run - 1, last_run, last_run + gap.run - 1}) {
+          expect((2 * offset * gap.multiplier) >> (32 + gap.shift) == offset / gap.run,
+                 "the division by a gap's run is inexact", params);
+        }
+      };
+      plan_launches(params, find_kernel(params, device), device);
+    }
+    for (const bool channels_last : {false, true}) {
+      const KernelParams params = make_params(OpKind::kNormTaluPool, dtype,
+                                              (1 << 30) / side / side + 1, 4, side, channels_last);
+      expect(!find_kernel(params, device).has_32_bit_offsets, "the offsets overflow", params);
+    }
+  }
+}
+
 // Hiding the latency of memory takes about 16 KiB of loads in flight per multiprocessor.
 void check_group_norm_utilization(const Gpu& gpu, Dtype dtype) {
   const DeviceProperties device = gpu.get_properties(false);
@@ -221,6 +246,7 @@ int main(int argc, char** argv) {
     for (const talu::Dtype dtype : {talu::Dtype::kBFloat16, talu::Dtype::kFloat32}) {
       check_partial_sum_traffic(gpu, dtype);
       check_utilization(gpu, dtype);
+      check_pooling_offsets(gpu, dtype);
       check_group_norm_utilization(gpu, dtype);
     }
   }

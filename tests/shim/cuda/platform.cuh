@@ -55,6 +55,7 @@ inline float approximate_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float approximate_reciprocal(float x) { return 1 / x; }
 inline float approximate_tanh(float x) { return std::tanh(x); }
 inline uint64_t multiply_high(uint64_t a, uint64_t b) { return __uint128_t(a) * b >> 64; }
+inline uint32_t multiply_high(uint32_t a, uint32_t b) { return uint64_t(a) * b >> 32; }
 inline double reciprocal_sqrt(double x) { return 1 / std::sqrt(x); }
 
 inline void unpack_pair(Float16, uint32_t word, float& low, float& high) {
