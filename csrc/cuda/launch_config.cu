@@ -15,7 +15,8 @@ constexpr int64_t kMaxIterations = 1024;
 constexpr int64_t kMaxWorkers = int64_t(1) << 30;
 // Some multiprocessors hold only 16 blocks, which smaller ones would leave half empty.
 constexpr int kMinThreadsPerBlock = 64;
-constexpr int kMinElementsPerThread = 16;
+// Enough to amortize a thread's setup: about 250 instructions, or 900 with the block's reduction.
+constexpr int kMinElementsPerThread = 16, kMinElementsPerReducingThread = 64;
 constexpr int kCacheLineBytes = 128, kSectorBytes = 32;
 // The fraction of threads, and of a wave's blocks, that counts as full.
 constexpr double kFullTile = 0.95, kFullWave = 0.9;
@@ -85,11 +86,19 @@ LaunchConfig choose_launch_config(const KernelParams& params, const KernelInfo& 
   const Tiling tiling(params, kernel);
   const bool has_sums = are_sums_read(params, kernel);
   // Without sums, small blocks let the hardware balance the load.
-  const int max_threads =
+  int max_threads =
       std::max(std::min(device.threads_per_block, has_sums ? kMaxThreadsPerBlock : 256),
                next_power_of_two(tiling.unit_threads, kMaxThreadsPerBlock));
   const int threads_per_tile = choose_threads_per_tile(params, kernel, tiling, max_threads);
   const int64_t vectors = std::max<int64_t>(tiling.count_vectors(), 1);
+  const int64_t tiles = params.sample_count * tiling.count_tiles(threads_per_tile);
+  // Many short channels take smaller blocks, so that fewer waves of threads pay for the setup.
+  const int64_t device_threads = device.multiprocessors * kernel.resident_threads;
+  while (has_sums && threads_per_tile == 1 && max_threads > 2 * kMinThreadsPerBlock &&
+         vectors * kernel.vec_size < kMinElementsPerReducingThread * max_threads &&
+         tiles * max_threads / 2 >= kFullWave * device_threads) {
+    max_threads /= 2;
+  }
   const int64_t useful_threads =
       std::max<int64_t>({kWarpSize, threads_per_tile / tiling.unit_threads * tiling.unit_channels,
                          ceil_div(vectors, kernel.unroll) * threads_per_tile});
@@ -103,9 +112,7 @@ LaunchConfig choose_launch_config(const KernelParams& params, const KernelInfo& 
 
   const int64_t workers = config.threads / threads_per_tile;
   const int64_t max_splits = ceil_div(vectors, workers * kernel.unroll);
-  const int64_t tiles = params.sample_count * tiling.count_tiles(threads_per_tile);
-  const int64_t resident_blocks =
-      int64_t(device.multiprocessors) * (kernel.resident_threads / max_threads);
+  const int64_t resident_blocks = device_threads / max_threads;
   if (!has_sums) {
     // A thread takes more iterations to amortize its setup, if enough blocks remain.
     const int64_t rounds =
