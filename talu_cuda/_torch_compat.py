@@ -213,7 +213,8 @@ torch_assert = torch._assert
 _HAS_CUDA_NHWC_GROUP_NORM = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 16)
 CHANNELS_LAST_GROUP_NORM_DEVICE_TYPES = {"cpu", "cuda"} if _HAS_CUDA_NHWC_GROUP_NORM else {"cpu"}
 map_instances = tree_map_only
-is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # Whether they share a storage.
+# Whether two tensors share a storage.
+is_alias: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 _autograd: Any = torch._C._autograd
 _get_top_hooks = _autograd._top_saved_tensors_default_hooks

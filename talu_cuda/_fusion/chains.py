@@ -23,7 +23,7 @@ _MAX_ITEM_COUNT = 8
 class ChainBuilder:
     """The pending chains of one call. A `defer_` method returns None to decline an operation."""
 
-    tensor_types: frozenset[type] = BASE_TENSOR_TYPES
+    tensor_types: tuple[type, ...] = tuple(BASE_TENSOR_TYPES)
 
     def __init__(self, recompute: bool) -> None:
         self.pending: list[PendingChain] = []

@@ -1,7 +1,15 @@
 """The layers, functions and values whose effects the runtime knows."""
 
 import operator
-from types import EllipsisType, FunctionType, MethodDescriptorType, ModuleType, NoneType
+from types import (
+    EllipsisType,
+    FunctionType,
+    GeneratorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+)
 from typing import Any
 
 import torch
@@ -116,6 +124,8 @@ def is_plain_attribute(owner: Any, name: str) -> bool:
 
 
 def is_pure_function(function: Any) -> bool:
+    if type(function) is MethodType:
+        return function.__func__ is nn.Module.children
     return any(function is each for each in _PURE_FUNCTIONS)
 
 
@@ -134,7 +144,7 @@ def is_plain_lora(layer: nn.Module) -> bool:
 
 def make_frozen_norm(layer: Any) -> Norm | None:
     """What a `FROZEN_NORM` layer does, unless its buffers were replaced by something else."""
-    buffers = get_buffers(layer)
+    buffers: Any = get_buffers(layer)
     weight, bias = buffers.get("weight"), buffers.get("bias")
     mean, var = buffers.get("running_mean"), buffers.get("running_var")
     for buffer in (weight, bias, mean, var):
@@ -155,6 +165,8 @@ def is_plain_iterable(value: Any) -> bool:
     cls: Any = type(value)
     if isinstance(value, (nn.Sequential, nn.ModuleList)):
         return cls.__iter__ is nn.Sequential.__iter__ or cls.__iter__ is nn.ModuleList.__iter__
+    if cls is GeneratorType and not is_dynamo_compiling():
+        return value.gi_code is nn.Module.children.__code__
     return cls in _PLAIN_ITERABLE_TYPES
 
 

@@ -105,7 +105,7 @@ class _SideEffectRemover(ast.NodeTransformer):
 
 
 class PredictingContext(RecordingContext):
-    tensor_types = frozenset({Symbol})
+    tensor_types = (Symbol,)
 
     def __init__(self, recorder: Recorder, bodies: dict[Rewritten, Any]) -> None:
         super().__init__(recorder)

@@ -16,8 +16,8 @@ type RecomputeFn = Callable[[], Tensor]
 
 class _Output:
     def __init__(self, tensor: Tensor, recompute_fn: RecomputeFn) -> None:
-        self.reference, self.version = weakref.ref(tensor), get_version(tensor)
-        self.recompute_fn = recompute_fn
+        self.reference: Callable[[], Any] = weakref.ref(tensor)
+        self.version, self.recompute_fn = get_version(tensor), recompute_fn
 
     def pack(self, tensor: Tensor) -> RecomputeFn:
         base = get_view_base(tensor)

@@ -225,8 +225,8 @@ class Context(ChainBuilder):
         elif op_registry.is_introspection(function, args):
             self.stack += (kwargs, [self.materialize(each) for each in args], function)
             return False
-        elif args:
-            result = self.call_function(function, args, kwargs)
+        else:
+            result = self.call_function(function, args, kwargs) if args else None
             is_pure = "out" not in kwargs and op_registry.is_pure_function(function)
         if result is not None:
             self.stack.append(result)

@@ -182,6 +182,19 @@ def test_product_with_a_gate_saves_a_handle(output_storages):
     torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
 
 
+def test_loop_over_the_children_does_not_end_recomputation(output_storages):
+    class Stage(nn.Sequential):
+        def forward(self, x):
+            for layer in self.children():
+                x = layer(x)
+            return x
+
+    model = fuse(Stage(nn.BatchNorm2d(3), TaLU(), nn.Conv2d(3, 3, 1)), recompute=True)
+    output = model(make_images(dtype=torch.float32))
+    assert output.requires_grad
+    assert [reference() for reference in output_storages] == [None]
+
+
 def measure_saved_bytes(model, x):
     """The bytes of the activations that are alive between forward and backward."""
     storages = []
