@@ -16,8 +16,7 @@ namespace talu {
 struct GroupParams {
   int64_t sample_count, channels, group_count;
   // Both are [kSyncBufferRows, sample_count * channels]. Without `merged` no group is merged.
-  const double* sums;
-  double* merged = nullptr;
+  double *sums, *merged = nullptr;
 
   bool is_backward = false;
   // The rest is for backward. `scale` and `alpha_sums` have one value per column.
@@ -31,6 +30,29 @@ struct GroupParams {
     return count_merge_tasks() + (is_backward ? channels : 0);
   }
 };
+
+// The call of `params.op` that fills `groups.sums`. If no group is merged, it is the only one.
+TALU_INLINE KernelParams make_first_call(KernelParams params, const GroupParams& groups) {
+  params.stages = groups.merged ? kReduce | kFinalize : kAllStages;
+  params.sync_buffer = groups.merged || groups.is_backward ? groups.sums : nullptr;
+  return params;
+}
+
+TALU_INLINE KernelParams make_second_call(KernelParams params, const GroupParams& groups) {
+  params.stages = kFinalize | kApply;
+  params.sync_buffer = groups.merged;
+  params.grad_alpha = {};  // The first call has stored it.
+  return params;
+}
+
+// Each step over the whole tensor. `run_tasks()` runs all the tasks of `groups`.
+template <class Run, class RunTasks>
+void run_group_stages(const KernelParams& params, const GroupParams& groups, Run run,
+                      RunTasks run_tasks) {
+  if (params.count_channels() > 0) run(make_first_call(params, groups));
+  if (groups.count_tasks() > 0) run_tasks();
+  if (params.count_channels() > 0 && groups.merged) run(make_second_call(params, groups));
+}
 
 // Forward merges each column's mean and M2. Backward adds its two sums, each times its scale.
 template <class Math, class Lanes>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <numeric>
 #include <utility>
 
 #if defined(__x86_64__)
@@ -26,15 +27,15 @@ using ParallelFor = void (*)(int64_t count, int64_t grain,
 
 namespace baseline {
 void run(const KernelParams& params, ParallelFor parallel_for);
-void merge_groups(const GroupParams& params);
+void run_groups(const KernelParams& params, const GroupParams& groups, ParallelFor parallel_for);
 }  // namespace baseline
 namespace avx2 {
 void run(const KernelParams& params, ParallelFor parallel_for);
-void merge_groups(const GroupParams& params);
+void run_groups(const KernelParams& params, const GroupParams& groups, ParallelFor parallel_for);
 }  // namespace avx2
 namespace avx512 {
 void run(const KernelParams& params, ParallelFor parallel_for);
-void merge_groups(const GroupParams& params);
+void run_groups(const KernelParams& params, const GroupParams& groups, ParallelFor parallel_for);
 }  // namespace avx512
 
 }  // namespace talu::cpu

@@ -40,7 +40,7 @@ void run_range(const void* body, int64_t begin, int64_t end) {
 template <class Math>
 class Scheduler {
  public:
-  Scheduler(const KernelParams& params, ParallelFor parallel_for)
+  __attribute__((noinline)) Scheduler(const KernelParams& params, ParallelFor parallel_for)
       : params_(params),
         op_(get_op_info<Math>(params)),
         parallel_for_(parallel_for),
@@ -61,15 +61,44 @@ class Scheduler {
   void run() const {
     // Both schedules give the same results.
     if (partition_.tasks_per_group == 1 || group_count_ >= kMinIndependentGroups) {
-      run_group_by_group();
+      run_parallel(group_count_, get_cost(),
+                   [&](int64_t begin, int64_t end) { run_groups(begin, end); });
     } else {
       run_stage_by_stage();
     }
-    if (finalizes_ && params_.sums_alpha_across_channels()) {
-      sum_rows(alpha_sums_.data(), group_count_, 1);
-      store_channel<Math>(params_.grad_alpha, 0, alpha_sums_.data()[0]);
+    store_shared_grad_alpha();
+  }
+
+  // Each group in turn on this thread, so that its second pass finds its elements in the cache.
+  __attribute__((noinline)) void run_groups(int64_t begin, int64_t end) const {
+    const int64_t task_count = partition_.tasks_per_group;
+    const ConstantScratch constants(constants_per_group_);
+    const PartialScratch partials(partials_per_group_);
+    for (int64_t index = begin; index < min(end, group_count_); ++index) {
+      const Group group = make_group(index, constants.data(), partials.data());
+      prepare(group);
+      for (int64_t i = 0; reduces_ && i < task_count; ++i) run_task(op_.reduce, group, i);
+      if (finalizes_) finalize(group);
+      for (int64_t i = 0; applies_ && i < task_count; ++i) run_task(op_.apply, group, i);
     }
   }
+
+  void store_shared_grad_alpha() const {
+    if (!finalizes_ || !params_.sums_alpha_across_channels()) return;
+    sum_rows(alpha_sums_.data(), group_count_, 1);
+    store_channel<Math>(params_.grad_alpha, 0, alpha_sums_.data()[0]);
+  }
+
+  template <class Body>
+  void run_parallel(int64_t count, int64_t total_cost, const Body& body) const {
+    if (count == 1 || total_cost <= kMinCostPerThread) return body(0, count);
+    parallel_for_(count, max(1, kMinCostPerThread * count / total_cost), run_range<Body>, &body);
+  }
+
+  const Partition& get_partition() const { return partition_; }
+  int64_t get_cost() const { return channel_cost_ + pass_cost_; }
+
+  static constexpr int64_t kMinIndependentGroups = 32;
 
  private:
   using Scalar = typename Math::Scalar;
@@ -78,7 +107,6 @@ class Scheduler {
 
   // Costs are in elements. Less than kMinCostPerThread is done before another thread would start.
   static constexpr int64_t kMinCostPerThread = 16384, kCostPerChannel = 32;
-  static constexpr int64_t kMinIndependentGroups = 32;
 
   // With its tables: one of constants, and one of partial sums per task.
   struct Group {
@@ -90,22 +118,6 @@ class Scheduler {
   Group make_group(int64_t index, Scalar* constants, double* partials) const {
     const int64_t sample = params_.sample_count > 1 ? index / partition_.group_count : 0;
     return {index, sample, index - sample * partition_.group_count, constants, partials};
-  }
-
-  // One parallel region, in which a group's second pass finds its elements in the cache.
-  void run_group_by_group() const {
-    const int64_t task_count = partition_.tasks_per_group;
-    run_parallel(group_count_, channel_cost_ + pass_cost_, [&](int64_t begin, int64_t end) {
-      const ConstantScratch constants(constants_per_group_);
-      const PartialScratch partials(partials_per_group_);
-      for (int64_t index = begin; index < end; ++index) {
-        const Group group = make_group(index, constants.data(), partials.data());
-        prepare(group);
-        for (int64_t i = 0; reduces_ && i < task_count; ++i) run_task(op_.reduce, group, i);
-        if (finalizes_) finalize(group);
-        for (int64_t i = 0; applies_ && i < task_count; ++i) run_task(op_.apply, group, i);
-      }
-    });
   }
 
   // For too few groups to occupy the threads.
@@ -137,12 +149,6 @@ class Scheduler {
     }
     // Each thread starts with the tasks that it reduced last, which are still in its cache.
     if (applies_) run_pass(op_.apply, reduces_);
-  }
-
-  template <class Body>
-  void run_parallel(int64_t count, int64_t total_cost, const Body& body) const {
-    if (count == 1 || total_cost <= kMinCostPerThread) return body(0, count);
-    parallel_for_(count, max(1, kMinCostPerThread * count / total_cost), run_range<Body>, &body);
   }
 
   void prepare(const Group& group) const {

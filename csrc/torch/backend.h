@@ -11,7 +11,8 @@ struct Backend {
   // gradient.
   bool recomputes_argmax;
   void (*run)(const KernelParams& params, int device_index);
-  void (*merge_groups)(const GroupParams& params, int device_index);
+  // GroupNorm: see run_group_stages.
+  void (*run_groups)(const KernelParams& params, const GroupParams& groups, int device_index);
 };
 
 }  // namespace talu::binding

@@ -15,20 +15,20 @@ namespace {
 struct InstructionSet {
   const char* name;
   void (*run)(const KernelParams&, cpu::ParallelFor);
-  void (*merge_groups)(const GroupParams&);
+  void (*run_groups)(const KernelParams&, const GroupParams&, cpu::ParallelFor);
 };
 
 InstructionSet select_instruction_set() {
   [[maybe_unused]] const std::string capability = at::get_cpu_capability();
 #ifdef TALU_WITH_AVX512
-  if (capability == "AVX512") return {"avx512", cpu::avx512::run, cpu::avx512::merge_groups};
+  if (capability == "AVX512") return {"avx512", cpu::avx512::run, cpu::avx512::run_groups};
 #endif
 #ifdef TALU_WITH_AVX2
   if (capability == "AVX512" || capability == "AVX2")
-    return {"avx2", cpu::avx2::run, cpu::avx2::merge_groups};
+    return {"avx2", cpu::avx2::run, cpu::avx2::run_groups};
 #endif
 #ifdef TALU_WITH_BASELINE
-  return {"baseline", cpu::baseline::run, cpu::baseline::merge_groups};
+  return {"baseline", cpu::baseline::run, cpu::baseline::run_groups};
 #else
   TORCH_CHECK(false, "talu_cuda was not built for this processor (", capability, ")");
 #endif
@@ -39,15 +39,18 @@ const InstructionSet& get_instruction_set() {
   return instruction_set;
 }
 
-void run_kernels(const KernelParams& params, int) {
-  get_instruction_set().run(
-      params, [](int64_t count, int64_t grain, auto body, const void* context) {
-        at::parallel_for(0, count, grain,
-                         [&](int64_t begin, int64_t end) { body(context, begin, end); });
-      });
+void run_parallel(int64_t count, int64_t grain, void (*body)(const void*, int64_t, int64_t),
+                  const void* context) {
+  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) { body(context, begin, end); });
 }
 
-void merge_groups(const GroupParams& params, int) { get_instruction_set().merge_groups(params); }
+void run_kernels(const KernelParams& params, int) {
+  get_instruction_set().run(params, run_parallel);
+}
+
+void run_groups(const KernelParams& params, const GroupParams& groups, int) {
+  get_instruction_set().run_groups(params, groups, run_parallel);
+}
 
 }  // namespace
 
@@ -55,7 +58,7 @@ const char* get_instruction_set_name() { return get_instruction_set().name; }
 
 // The CPU is compute-bound, so it finds each argmax only once.
 const Backend kCpuBackend = {
-    .recomputes_argmax = false, .run = run_kernels, .merge_groups = merge_groups};
+    .recomputes_argmax = false, .run = run_kernels, .run_groups = run_groups};
 
 // A large tensor is newly mapped, and its 4 KiB page faults take longer than the kernel. The advice
 // covers only this tensor, and a system without transparent huge pages ignores it.

@@ -22,15 +22,17 @@ void run_kernels(const KernelParams& params, int device_index) {
             c10::cuda::getCurrentCUDAStream(device_index).stream());
 }
 
-void merge_groups(const GroupParams& params, int device_index) {
+void run_groups(const KernelParams& params, const GroupParams& groups, int device_index) {
   const c10::cuda::CUDAGuard guard(device_index);
-  cuda::merge_groups(params, c10::cuda::getCurrentCUDAStream(device_index).stream());
+  run_group_stages(
+      params, groups, [&](const KernelParams& call) { run_kernels(call, device_index); },
+      [&] { cuda::merge_groups(groups, c10::cuda::getCurrentCUDAStream(device_index).stream()); });
 }
 
 }  // namespace
 
 // A GPU is memory-bound, so it recomputes the argmax.
 extern "C" [[gnu::visibility("default")]] const Backend talu_cuda_backend = {
-    .recomputes_argmax = true, .run = run_kernels, .merge_groups = merge_groups};
+    .recomputes_argmax = true, .run = run_kernels, .run_groups = run_groups};
 
 }  // namespace talu::binding

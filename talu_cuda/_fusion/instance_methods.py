@@ -20,6 +20,7 @@ from torch import nn
 from .._torch_compat import REPLICATE_METHOD
 
 _METHOD_NAMES = ("forward", "__reduce_ex__", REPLICATE_METHOD)
+_SETATTR_CODE = nn.Module.__setattr__.__code__
 _MODULE_GLOBALS = vars(sys.modules[nn.Module.__module__])
 
 
@@ -40,11 +41,10 @@ class ModuleHandle:
 
     def _release(self, reference: object) -> None:
         """Move the attributes to a new module, which lives only while a method is held."""
-        for name in self.state.get_method_names():
-            del self.state[name]
+        self.state.unbind_methods()
         module = object.__new__(self.cls)
         object.__setattr__(module, "__dict__", self.state)
-        self.state.handle, self.get_module = None, lambda: module
+        self.get_module = lambda: module
 
     def get_receiver(self) -> nn.Module:
         """Return the module on which the calling method was called."""
@@ -52,7 +52,7 @@ class ModuleHandle:
         self.cls = type(module)  # Parametrizations and reloading assign `__class__`.
         if sys.getrefcount(self.state) <= 3:  # The module's, this handle's and the argument.
             return module
-        # After `other.__dict__ = module.__dict__`, only `nn.Module.__call__` knows the receiver.
+        # If `object.__setattr__` shared the dict, only `nn.Module.__call__` knows the receiver.
         frame = sys._getframe(1).f_back
         if frame is not None and frame.f_globals is _MODULE_GLOBALS:
             caller: Any = frame.f_locals.get("self")
@@ -87,6 +87,24 @@ class InstanceDict(dict[str, Any]):
     def get_method_names(self) -> list[str]:
         methods = {name: self[name] for name in _METHOD_NAMES if type(self.get(name)) is MethodType}
         return [name for name, method in methods.items() if method.__self__ is self.handle]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Unbind the methods on ``other.__dict__ = module.__dict__``, so each class runs its own.
+
+        The ``isinstance`` tests of ``nn.Module.__setattr__`` are the only sign of that assignment,
+        and compiled code could not tell the two modules apart.
+        """
+        frame = sys._getframe(1)
+        is_assignment = frame.f_code is _SETATTR_CODE and frame.f_locals["name"] == "__dict__"
+        if is_assignment and frame.f_locals["self"] is not get_module(self.handle):
+            self.unbind_methods()
+        return InstanceDict
+
+    def unbind_methods(self) -> None:
+        for name in self.get_method_names():
+            del self[name]
+        self.handle = None
 
     def __iter__(self) -> Iterator[str]:
         method_names = self.get_method_names()

@@ -65,9 +65,20 @@ def test_module_that_receives_attributes_runs_its_own_forward(copier, is_target_
     assert get_patterns(source) == [NORM, NORM_ADD]
 
 
+def test_module_that_is_assigned_the_dict_runs_its_own_forward():
+    source, target, x = fuse(Residual().double().eval()), Pooled(), make_images()
+    expected = Residual.forward(source, x)
+    target.__dict__ = source.__dict__
+    for _ in range(2):
+        for call in (target, target.forward, torch.compile(target, backend="eager")):
+            torch.testing.assert_close((call(x), source(x)), (expected.sum(1), expected))
+        fuse(source)
+    assert get_patterns(source) == [NORM, NORM_ADD]
+
+
 def test_module_that_shares_the_dict_runs_its_own_forward():
     source, target, x = fuse(Residual().double().eval()), Pooled(), make_images()
-    target.__dict__ = source.__dict__
+    object.__setattr__(target, "__dict__", source.__dict__)
     expected = Residual.forward(source, x)
     torch.testing.assert_close((target(x), source(x)), (expected.sum(1), expected))
     assert target.__dict__ is source.__dict__

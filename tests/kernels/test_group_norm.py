@@ -48,6 +48,7 @@ def test_the_oracle_agrees_with_the_builtin_norms(device, num_groups):
         ((3, 64, 24, 24), 8),
         ((2, 64, 24, 24), 64),
         ((2, 600, 3, 3), 1),
+        ((9, 310, 8, 8), 62),
         ((35, 6, 3, 4, 5), 3),
     ],
     ids=str,

@@ -28,7 +28,9 @@ void run_reversed(int64_t count, int64_t, void (*body)(const void*, int64_t, int
 struct CpuBackend {
   static constexpr bool kRecomputesArgmax = false;
   void run(const KernelParams& params) const { cpu::TALU_ISA::run(params, run_reversed); }
-  void merge_groups(const GroupParams& params) const { cpu::TALU_ISA::merge_groups(params); }
+  void run_groups(const KernelParams& params, const GroupParams& groups) const {
+    cpu::TALU_ISA::run_groups(params, groups, run_reversed);
+  }
 };
 
 // Gaps that the binding does not produce: unordered, not nested, or after every element.

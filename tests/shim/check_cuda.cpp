@@ -31,7 +31,11 @@ struct CudaBackend {
   static constexpr bool kRecomputesArgmax = true;
   const cuda::DeviceProperties device;
 
-  void merge_groups(const GroupParams& params) const { cuda::merge_groups(params, nullptr); }
+  void run_groups(const KernelParams& params, const GroupParams& groups) const {
+    run_group_stages(
+        params, groups, [&](const KernelParams& call) { run(call); },
+        [&] { cuda::merge_groups(groups, nullptr); });
+  }
 
   void run(const KernelParams& params) const {
     const cuda::KernelInfo kernel = cuda::find_kernel(params, device);

@@ -1,5 +1,5 @@
 // Runs every op against float64 on a backend, calling it as the binding does. `Backend` has
-// run, merge_groups and kRecomputesArgmax: whether it has pooling's route without a scatter.
+// run, run_groups and kRecomputesArgmax: whether it has pooling's route without a scatter.
 #pragma once
 
 #include <map>
@@ -199,17 +199,7 @@ class Checker {
     const bool adds = layer.other == Other::kAdded, merges = layer.group_count < geometry.channels;
     GroupParams groups{layer.sample_count, geometry.channels, layer.group_count,
                        call.sync_buffer.data(), merges ? merged.data() : nullptr};
-    const auto run = [&](KernelParams params) {
-      if (merges) params.stages = kReduce | kFinalize;
-      if (merges || groups.is_backward) params.sync_buffer = call.sync_buffer.data();
-      backend_.run(params);
-      backend_.merge_groups(groups);
-      params.stages = kFinalize | kApply;
-      params.sync_buffer = merged.data();
-      params.grad_alpha = {};
-      if (merges) backend_.run(params);
-    };
-    run(call.make_params(adds ? kNormAddTalu : kNormTalu));
+    backend_.run_groups(call.make_params(adds ? kNormAddTalu : kNormTalu), groups);
     call.compare("output", call.output, expected.output);
 
     KernelParams params =
@@ -222,7 +212,7 @@ class Checker {
       groups.alpha_sums = alpha_sums.data();
       groups.grad_alpha = std::exchange(params.grad_alpha, alpha_sums.as_channel_array());
     }
-    run(params);
+    backend_.run_groups(params, groups);
     call.compare_gradients();
   }
 

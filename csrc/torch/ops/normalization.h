@@ -64,7 +64,7 @@ struct NormKernels {
     check_batch_statistics(chain);
     NormLauncher launcher(chain, /*reads_parameters=*/true);
     Tensor moments = launcher.allocate_sync_buffer();
-    launcher.run_unpooled_forward(kReduce | kFinalize);
+    launcher.run(launcher.get_unpooled_forward_op(), kReduce | kFinalize);
     return moments;
   }
 

@@ -67,28 +67,24 @@ class NormLauncher : public KernelParamsBuilder {
     return table;
   }
 
-  void run_unpooled_forward(unsigned stages) {
-    run(chain_.is_talu_first()  ? OpKind::kTaluNorm
-        : chain_.has_residual() ? OpKind::kNormAddTalu
-                                : OpKind::kNormTalu,
-        stages);
+  OpKind get_unpooled_forward_op() const {
+    if (chain_.is_talu_first()) return OpKind::kTaluNorm;
+    return chain_.has_residual() ? OpKind::kNormAddTalu : OpKind::kNormTalu;
   }
 
   Tensor run_forward(unsigned stages) {
     if (!chain_.has_pool()) {
-      Tensor output = allocate_output(kOutput), sums, merged;
+      Tensor output = allocate_output(kOutput);
       if (stages & kReduce && merges_groups()) {
-        sums = allocate_sync_buffer();
-        run_unpooled_forward(kReduce | kFinalize);
-        merged = merge_groups({});
-        stages = kFinalize | kApply;
+        run_groups(get_unpooled_forward_op(), {});
+      } else {
+        run(get_unpooled_forward_op(), stages);
       }
-      run_unpooled_forward(stages);
       return output;
     }
     Tensor output = at::empty(get_pooled_sizes(), input().options(), get_memory_format());
     advise_huge_pages(output);
-    if (stages != kApply) run_unpooled_forward(stages & ~kApply);
+    if (stages != kApply) run(get_unpooled_forward_op(), stages & ~kApply);
     params.operands[kOutput] = output.mutable_data_ptr();
     params.sync_buffer = nullptr;
     run_pooled(chain_.is_talu_first() ? OpKind::kTaluNormPool : OpKind::kNormTaluPool, kApply);
@@ -187,17 +183,15 @@ class NormLauncher : public KernelParamsBuilder {
     }
   }
 
-  // Runs the step between the two launches, and makes its result the sync buffer.
-  Tensor merge_groups(GroupParams groups) {
+  void run_groups(OpKind op, GroupParams groups) {
     groups.sample_count = input().size(0);
     groups.channels = input().size(1);
     groups.group_count = chain_.group_count;
-    groups.sums = params.sync_buffer;
-    const Tensor merged = merges_groups() ? allocate_sync_buffer() : Tensor();
-    if (merged.defined()) groups.merged = params.sync_buffer;
-    if (groups.channels > 0 && groups.count_tasks() > 0)
-      backend().merge_groups(groups, input().get_device());
-    return merged;
+    const Tensor tables = allocate_table(kSyncBufferRows * (1 + merges_groups()), at::kDouble);
+    groups.sums = tables.mutable_data_ptr<double>();
+    if (merges_groups() && groups.sums) groups.merged = groups.sums + tables.numel() / 2;
+    params.op = op;
+    if (groups.channels > 0) backend().run_groups(params, groups, input().get_device());
   }
 
   void run_group_backward(OpKind op) {
@@ -215,11 +209,7 @@ class NormLauncher : public KernelParamsBuilder {
       groups.grad_alpha =
           std::exchange(params.grad_alpha, {alpha_sums.mutable_data_ptr(), 1, Dtype::kFloat64});
     }
-    const Tensor sums = allocate_sync_buffer();
-    run(op, merges_groups() ? kReduce | kFinalize : kAllStages);
-    const Tensor merged = merge_groups(groups);
-    params.grad_alpha = {};  // The first stage has stored it.
-    if (merged.defined()) run(op, kFinalize | kApply);
+    run_groups(op, groups);
   }
 
   at::MemoryFormat get_memory_format() const { return chain_.input.suggest_memory_format(); }
