@@ -9,8 +9,10 @@ import inspect
 import math
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +25,7 @@ _STORAGE_ATTRIBUTE = "_talu_local_tensor"
 _MODULE_CALL_CODE = nn.Module.__call__.__code__
 
 # The names of autograd nodes.
-_LOCAL_CUSTOM_OP = re.compile(r"Talu|SavedInput|BackwardHookFunction|RegisterPostBackward")
+_LOCAL_CUSTOM_OP = re.compile(r"Talu|BackwardHookFunction|RegisterPostBackward")
 _REPLICATING_COLLECTIVE = re.compile(r"^(?!.*scatter).*(reduce|gather)", re.IGNORECASE)
 _RESHAPE = re.compile(r"(View|UnsafeView|ReshapeAlias|Squeeze|Unsqueeze)Backward")
 _RESIZE = re.compile(r"(Split|SplitWithSizes|Slice|Cat)Backward")
@@ -49,17 +51,29 @@ class _ToLocalTracker:
     """Observes ``DTensor.to_local``, once the program has imported it and has a process group.
 
     Attributes:
-        has_pending_shard: whether the latest call in a model returned a shard in grad mode, and no
-            TaLU has been traced back to a shard since.
+        has_pending_shard: whether the latest call in a model returned a shard in grad mode.
         has_untracked_shard: whether, in addition, the eager autograd graph lacks that call.
     """
 
     def __init__(self) -> None:
         self._is_installed = self._has_seen_call = False
+        # For each graph that is being compiled: `has_pending_shard` before its first call.
+        self._graph_entry_states: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
         self.clear_pending_shard()
 
     def clear_pending_shard(self) -> None:
         self.has_pending_shard = self.has_untracked_shard = False
+
+    def may_shard_enter_graph(self) -> bool:
+        """Whether the compiler is tracing a graph that may have a shard among its inputs."""
+        context = _get_tracing_context()
+        return context is not None and self._graph_entry_states.get(context, self.has_pending_shard)
+
+    @contextmanager
+    def ignore_calls(self) -> Iterator[None]:
+        state = self.has_pending_shard, self.has_untracked_shard
+        yield
+        self.has_pending_shard, self.has_untracked_shard = state
 
     def is_active(self) -> bool:
         """Whether a model may have called ``to_local``. DDP and FSDP never do."""
@@ -88,7 +102,10 @@ class _ToLocalTracker:
         return record_to_local
 
     def _record_call(self, dtensor: Any, local: Tensor) -> None:
-        is_tracked, is_compiling = local.grad_fn is not None, _is_compiler_tracing()
+        context = _get_tracing_context()
+        is_tracked, is_compiling = local.grad_fn is not None, context is not None
+        if is_compiling:
+            self._graph_entry_states.setdefault(context, self.has_pending_shard)
         # Optimizers, checkpoints and logging also call it, on tensors that no TaLU reads.
         if not (is_tracked or is_compiling or _is_inside_module_call()):
             return
@@ -207,9 +224,9 @@ def _get_contiguous_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 
-def _is_compiler_tracing() -> bool:  # MOVE-TO-COMPAT
-    """``torch.compiler.is_compiling``, which an older torch leaves False on fake tensors."""
-    return torch._guards.TracingContext.try_get() is not None
+def _get_tracing_context() -> Any:  # MOVE-TO-COMPAT
+    """The object that identifies the graph that is being compiled, or None."""
+    return torch._guards.TracingContext.try_get()
 
 
 def _get_output_shape(node: Any, output_index: int) -> Sequence[int]:  # MOVE-TO-COMPAT

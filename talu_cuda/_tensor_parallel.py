@@ -81,6 +81,8 @@ def _attach_all_reduce(alpha: Tensor, input: Tensor, dim: int, residual: Tensor 
         and not (alpha_layout and alpha_layout[0] == source.mesh)
     ]
     if not shards:
+        if tracker.may_shard_enter_graph():
+            raise _make_placement_error("it may be computed outside the compiled graph")
         return alpha
     reductions = {
         (shard.mesh, _get_summed_mesh_dims(shard, shard.channel_dim))
@@ -90,11 +92,12 @@ def _attach_all_reduce(alpha: Tensor, input: Tensor, dim: int, residual: Tensor 
     if len(reductions) != 1:
         raise _make_placement_error(_describe_ambiguity(shards, len(reductions), dim))
     ((mesh, is_summed),) = reductions
-    tracker.clear_pending_shard()
     if not any(is_summed):
         return alpha
     replicated = DTensor.from_local(alpha, mesh, [Replicate()] * mesh.ndim)
-    return replicated.to_local(grad_placements=[Partial() if s else Replicate() for s in is_summed])
+    grad_placements = [Partial() if each else Replicate() for each in is_summed]
+    with tracker.ignore_calls():  # Another TaLU may still read the shard.
+        return replicated.to_local(grad_placements=grad_placements)
 
 
 def _get_summed_mesh_dims(source: ShardSource, channel_dim: int | None) -> tuple[bool, ...]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -71,4 +72,7 @@ def _call_on_rank(
     if not dist.is_initialized():
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", store.as_uri(), world_size=2, rank=rank)
-    function(*args)
+    try:
+        function(*args)
+    except pytest.fail.Exception as error:  # Not an Exception, so it would kill the worker.
+        raise AssertionError(str(error)) from error

@@ -567,6 +567,32 @@ def test_tensor_parallel_raises_if_a_shard_crosses_a_graph_boundary(run, compile
     run(check_shard_from_another_graph, compiled_name)
 
 
+def check_second_user_of_a_frozen_shard():
+    model, _ = make_parallel_model_and_oracle(AdaptedMLP, call_base, "base", None)
+    shard = model.base(torch.randn(4, 4, dtype=torch.float64))
+    model.inner_act(shard)
+    with pytest.raises(RuntimeError, match="autograd does not record"):
+        model.act(shard * 2)
+
+
+def test_tensor_parallel_raises_for_each_user_of_an_untraceable_shard(run):
+    run(check_second_user_of_a_frozen_shard)
+
+
+def check_shard_as_a_graph_input():
+    model, _ = make_parallel_model_and_oracle(AdaptedMLP, call_base, "", None)
+    torch.compiler.reset()
+    shard = model.base(torch.randn(4, 4, dtype=torch.float64))
+    compiled = torch.compile(lambda x: (model.down(x), model.act(x)), backend="aot_eager")
+    with pytest.raises(RuntimeError, match="outside the compiled graph"):
+        compiled(shard)
+
+
+@pytest.mark.slow
+def test_tensor_parallel_raises_if_a_shard_enters_a_graph_with_parallel_layers(run):
+    run(check_shard_as_a_graph_input)
+
+
 def check_dtensor_between_frozen_layers():
     from torch.distributed.tensor import distribute_module, parallel
 
