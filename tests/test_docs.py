@@ -31,15 +31,11 @@ def needs_download(page: Path) -> bool:
 def replace_downloads(monkeypatch):
     """Give the examples small random models in place of the pretrained ones."""
     import timm
-    import transformers
 
     create_model = timm.create_model
     monkeypatch.setattr(
         timm, "create_model", lambda name, **_: create_model(name, channels=(8, 8, 8, 8))
     )
-    # A local directory takes precedence over the hub's model of that name.
-    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])
-    transformers.ResNetForImageClassification(config).save_pretrained("microsoft/resnet-50")
 
 
 @pytest.mark.parametrize(
