@@ -248,7 +248,7 @@ def _rebind_forward(module: nn.Module) -> Any:
 
 # An entry that runs eagerly under `torch.compile` calls these. Some read Dynamo's callback.
 skip_top_level_frames(_make_eager_context, has_builtin_call, ModuleHandle.get_receiver)
-skip_top_level_frames(_rebind_forward, get_rewritten, is_recursive=True)
+skip_top_level_frames(_rebind_forward, get_rewritten, is_exporting, is_recursive=True)
 
 
 def new_fused(cls: type[nn.Module]) -> nn.Module:
