@@ -32,22 +32,28 @@ def write_ninja_file(path: Path) -> None:
     compile_command = shlex.join([*nvcc, *NVCC_FLAGS, "-x", "cu", "-lineinfo", "-Icsrc"])
     # The profile of some wheels names lib64, but they install into lib.
     link_command = shlex.join([*nvcc, f"-L{toolkit.runtime_library.parent}"])
-    with path.open("w") as file:
-        writer = ninja.Writer(file)
-        writer.variable("builddir", str(BUILD_DIRECTORY))
-        command = f"{ninja.escape(compile_command)} -MMD -MF $out.d -c $in -o $out"
-        writer.rule("compile", command, description="$in", depfile="$out.d")
-        writer.rule("link", f"{ninja.escape(link_command)} $in -o $out", description="$out")
-        objects = []
-        for name, text in Library("cuda").get_units(architectures).items():
-            if name.startswith("cuda-"):
-                unit = BUILD_DIRECTORY / name
-                if not unit.exists() or unit.read_text() != text:
-                    unit.write_text(text)
-                objects += writer.build(f"{unit}.o", "compile", str(unit))
-        for name, source in PROGRAMS.items():
-            main_object = writer.build(f"{BUILD_DIRECTORY / name}.o", "compile", source)
-            writer.build(str(BUILD_DIRECTORY / name), "link", main_object + objects)
+    lines = [
+        f"builddir = {BUILD_DIRECTORY}",
+        "rule compile",
+        f"  command = {ninja.escape(compile_command)} -MMD -MF $out.d -c $in -o $out",
+        "  depfile = $out.d",
+        "  description = $in",
+        "rule link",
+        f"  command = {ninja.escape(link_command)} $in -o $out",
+        "  description = $out",
+    ]
+    objects = []
+    for name, text in Library("cuda").get_units(architectures).items():
+        if name.startswith("cuda-"):
+            unit = BUILD_DIRECTORY / name
+            if not unit.exists() or unit.read_text() != text:  # A write would make ninja rebuild.
+                unit.write_text(text)
+            lines.append(f"build {unit}.o: compile {unit}")
+            objects.append(f"{unit}.o")
+    for name, source in PROGRAMS.items():
+        lines.append(f"build $builddir/{name}.o: compile {source}")
+        lines.append(f"build $builddir/{name}: link $builddir/{name}.o {' '.join(objects)}")
+    path.write_text("\n".join(lines) + "\n")
 
 
 def main() -> int:

@@ -67,7 +67,7 @@ class Library:
 
     def get_units(self, targets: Sequence[str]) -> dict[str, str]:
         """The text of each translation unit, by a file name whose suffix selects its compiler."""
-        units = {}
+        units: dict[str, str] = {}
         for source in self._get_sources(targets):
             stem, text = os.path.splitext(source.replace("/", "-"))[0], f'#include "{source}"\n'
             if source.startswith("torch/") and not self.is_cuda:
