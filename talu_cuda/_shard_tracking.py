@@ -19,7 +19,13 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ._torch_compat import get_local_tensor_layout, has_process_group
+from ._torch_compat import (
+    get_local_tensor_layout,
+    get_output_shape,
+    get_permutation,
+    get_tracing_context,
+    has_process_group,
+)
 
 _STORAGE_ATTRIBUTE = "_talu_local_tensor"
 _MODULE_CALL_CODE = nn.Module.__call__.__code__
@@ -66,7 +72,7 @@ class _ToLocalTracker:
 
     def may_shard_enter_graph(self) -> bool:
         """Whether the compiler is tracing a graph that may have a shard among its inputs."""
-        context = _get_tracing_context()
+        context = get_tracing_context()
         return context is not None and self._graph_entry_states.get(context, self.has_pending_shard)
 
     @contextmanager
@@ -102,7 +108,7 @@ class _ToLocalTracker:
         return record_to_local
 
     def _record_call(self, dtensor: Any, local: Tensor) -> None:
-        context = _get_tracing_context()
+        context = get_tracing_context()
         is_tracked, is_compiling = local.grad_fn is not None, context is not None
         if is_compiling:
             self._graph_entry_states.setdefault(context, self.has_pending_shard)
@@ -168,7 +174,7 @@ def find_sources(
             continue
         visited.add(edge)
         if (layout := get_local_tensor_layout(node)) is not None:
-            source_dim = None if dim is None else dim + len(_get_output_shape(node, output_index))
+            source_dim = None if dim is None else dim + len(get_output_shape(node, output_index))
             sources.append(ShardSource(*layout, source_dim, custom_op))
             continue
         name = node.name().removeprefix("torch::autograd::")
@@ -180,7 +186,7 @@ def find_sources(
         for producer, index in node.next_functions:
             input_dim = None
             if dim is not None and producer is not None:
-                shapes = _get_output_shape(node, output_index), _get_output_shape(producer, index)
+                shapes = get_output_shape(node, output_index), get_output_shape(producer, index)
                 input_dim = _map_dim_to_input(node, dim, *shapes)
             edges.append((producer, index, input_dim, custom_op))
     return sources, has_untracked_operand
@@ -205,7 +211,7 @@ def _map_dim_to_input(
 ) -> int | None:
     """The dimension of an op's input that became ``dim`` of its output. Both are negative."""
     name, rank = node.name(), len(shape)
-    if (permutation := _get_permutation(node, rank)) is not None:
+    if (permutation := get_permutation(node, rank)) is not None:
         return permutation[dim] - rank
     if _RESHAPE.match(name):
         stride = _get_contiguous_strides(shape)[dim]
@@ -222,29 +228,3 @@ def _find_dim(shape: Sequence[int], strides: Sequence[int], size: int, stride: i
 
 def _get_contiguous_strides(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
-def _get_tracing_context() -> Any:  # MOVE-TO-COMPAT
-    """The object that identifies the graph that is being compiled, or None."""
-    return torch._guards.TracingContext.try_get()
-
-
-def _get_output_shape(node: Any, output_index: int) -> Sequence[int]:  # MOVE-TO-COMPAT
-    """The shape of an output of the op that ``node`` differentiates."""
-    return node._input_metadata[output_index].shape
-
-
-def _get_permutation(node: Any, rank: int) -> list[int] | None:  # MOVE-TO-COMPAT
-    """The ``dims`` of the equivalent ``permute``, if ``node`` differentiates a transposition."""
-
-    def normalize_dim(dim: int) -> int:
-        return (dim - 2**64 if dim >= 2**63 else dim) % rank  # Saved as an unsigned integer.
-
-    name, dims = node.name(), list(range(rank))
-    if name == "PermuteBackward0":
-        return [normalize_dim(dim) for dim in node._saved_dims]
-    if name == "TransposeBackward0":
-        first, second = normalize_dim(node._saved_dim0), normalize_dim(node._saved_dim1)
-        dims[first], dims[second] = second, first
-        return dims
-    return dims[::-1] if name == "TBackward0" else None

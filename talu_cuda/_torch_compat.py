@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -194,6 +194,32 @@ def is_dynamo_graph_using_to_local() -> bool:
     return any("to_local" in str(node.target) for node in graph.nodes)
 
 
+def get_tracing_context() -> Any:
+    """The object that identifies the graph that is being compiled, or None."""
+    return torch._guards.TracingContext.try_get()
+
+
+def get_output_shape(node: Any, output_index: int) -> Sequence[int]:
+    """The shape of an output of the op that ``node`` differentiates."""
+    return node._input_metadata[output_index].shape
+
+
+def get_permutation(node: Any, rank: int) -> list[int] | None:
+    """The ``dims`` of the equivalent ``permute``, if ``node`` differentiates a transposition."""
+
+    def normalize_dim(dim: int) -> int:
+        return (dim - 2**64 if dim >= 2**63 else dim) % rank  # Saved as an unsigned integer.
+
+    name, dims = node.name(), list(range(rank))
+    if name == "PermuteBackward0":
+        return [normalize_dim(dim) for dim in node._saved_dims]
+    if name == "TransposeBackward0":
+        first, second = normalize_dim(node._saved_dim0), normalize_dim(node._saved_dim1)
+        dims[first], dims[second] = second, first
+        return dims
+    return dims[::-1] if name == "TBackward0" else None
+
+
 def get_offload_hook(module: nn.Module) -> Any:
     """The accelerate hook that keeps the module's weights on the meta device between calls."""
     hooks = [vars(module).get("_hf_hook")]
@@ -270,6 +296,16 @@ def get_checkpoint_frame() -> Any:
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents()
     return cells["frame"].cell_contents if "frame" in cells else None
+
+
+def skip_top_level_frames(*functions: Any, is_recursive: bool = False) -> None:
+    """Make Dynamo run ``functions`` eagerly if eager code calls them. It still inlines them."""
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    actions = eval_frame._FrameAction
+    callee_action = actions.SKIP if is_recursive else actions.DEFAULT
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, callee_action)
+    for function in functions:
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 # The JIT build

@@ -7,7 +7,7 @@ they are unknown, which is the result of every operation that is not listed here
 import ast
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import jit, nn
 
@@ -249,13 +249,16 @@ class _Frame:
                 slot = self._resolve_slot(value)
                 parent = get_children(slot.parent).get(slot.name) if slot else None
                 if parent is not None and not isinstance(parent, jit.ScriptModule):
-                    is_index = isinstance(name, int) and name < len(get_children(parent))
-                    return Slot(parent, list(get_children(parent))[name] if is_index else str(name))
+                    names = list(get_children(parent))
+                    is_index = isinstance(name, int) and name < len(names)
+                    return Slot(parent, names[cast(int, name)] if is_index else str(name))
         return None
 
 
 def _get_output_channels(layer: Any) -> Value:
     """Return the channels that ``layer``'s configuration fixes. A lazy layer has 0 features."""
+    if isinstance(layer, _INSTANCE_NORMS) and not (layer.affine or layer.track_running_stats):
+        return None  # It accepts any width, whatever its `num_features`.
     if isinstance(layer, nn.Linear):
         width, dim = layer.out_features, -1
     elif isinstance(layer, CONVOLUTIONS):

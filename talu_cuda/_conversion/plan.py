@@ -186,8 +186,9 @@ class Plan:
             self.targets.append(Target(slots, call, site.module_class, site.inplace is True))
         names = tuple(site.name for site in sites)
         excluded_names = tuple(site.name for site in requested if site.name not in names)
+        cls: Any = type(module)
         try:
-            self.subclasses[module] = self._get_converted_class(type(module), names, excluded_names)
+            self.subclasses[module] = self._get_converted_class(cls, names, excluded_names)
         except (SourceError, TypeError) as error:  # TypeError: the class cannot be a base.
             raise self._make_error(module, str(error)) from error
 

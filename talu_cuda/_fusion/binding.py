@@ -24,12 +24,13 @@ from .._torch_compat import (
     is_exporting,
     is_jit_tracing,
     is_transformed,
+    skip_top_level_frames,
 )
 from ..modules import TaLU
 from .decorators import replace_unwrapped
-from .graph_breaks import ResumableContext, skip_top_level_frames
+from .graph_breaks import ResumableContext
 from .instance_methods import ModuleHandle, get_instance_dict, get_module, has_instance_dict
-from .op_registry import CONVOLUTIONS, DROPOUT, FROZEN_NORM, LAYERS, get_library_kind
+from .op_registry import CONVOLUTIONS, DROPOUT, LAYERS, get_library_kind
 from .rewriter import Rewritten, get_rewritten, rewrite_method
 from .runtime import RECOMPUTE, Context
 from .source import SourceError, find_methods
@@ -97,7 +98,7 @@ def _has_own_forward(module: nn.Module) -> bool:
     if any(forward is cls.forward for cls in _TORCH_PARENTS) or isinstance(module, BatchNormBase):
         return type(module) not in LAYERS
     forward = inspect.unwrap(forward)
-    return get_library_kind(module) != FROZEN_NORM and not (
+    return get_library_kind(module) is None and not (
         is_defined_in(forward, "torch") or getattr(forward, "__module__", None) == TaLU.__module__
     )
 

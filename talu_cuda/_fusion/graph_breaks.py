@@ -7,23 +7,12 @@ runs the call that caused the break eagerly, and the whole frame if the break is
 import inspect
 from typing import Any
 
-import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from .._torch_compat import skip_top_level_frames
 from .rewriter import CONTEXT, Rewritten
 from .runtime import Context
-
-
-# MOVE-TO-COMPAT
-def skip_top_level_frames(*functions: Any, is_recursive: bool = False) -> None:
-    """Make Dynamo run ``functions`` eagerly if eager code calls them. It still inlines them."""
-    eval_frame: Any = torch._C._dynamo.eval_frame
-    actions = eval_frame._FrameAction
-    callee_action = actions.SKIP if is_recursive else actions.DEFAULT
-    strategy = eval_frame._FrameExecStrategy(actions.SKIP, callee_action)
-    for function in functions:
-        eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
 class ResumableContext(Context):

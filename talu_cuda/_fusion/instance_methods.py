@@ -27,7 +27,7 @@ _MODULE_GLOBALS = vars(sys.modules[nn.Module.__module__])
 class ModuleHandle:
     """The ``__self__`` of an instance method. ``get_module()`` returns the module."""
 
-    __slots__ = ("cls", "get_module", "state")
+    __slots__ = ("__weakref__", "cls", "get_module", "state")
     get_module: Callable[[], Any]
 
     def __init__(self, module: nn.Module, state: "InstanceDict") -> None:

@@ -55,10 +55,11 @@ LAYERS: dict[Any, str] = {
     **dict.fromkeys(_PURE_LAYERS, PURE),
 }
 # The same for optional libraries, by the module and the name of the class.
-FROZEN_NORM, LORA = "frozen norm", "LoRA"
+FROZEN_NORM, LORA, SAVED_MODULE = "frozen norm", "LoRA", "saved module"
 _LIBRARY_LAYERS = {
     ("torchvision.ops.misc", "FrozenBatchNorm2d"): FROZEN_NORM,
     ("peft.tuners.lora.layer", "Linear"): LORA,
+    ("peft.utils.other", "ModulesToSaveWrapper"): SAVED_MODULE,
 }
 
 # By the name that the rewriter gives it: the function, its step, and whether it is in place.
@@ -142,6 +143,14 @@ def is_plain_lora(layer: nn.Module) -> bool:
     )
 
 
+def get_active_copy(wrapper: Any) -> Any:
+    """Return the one module that a `SAVED_MODULE` wrapper calls."""
+    names, copies = wrapper.active_adapters, wrapper.modules_to_save
+    if wrapper.disable_adapters or not names or False in [name in copies for name in names]:
+        return wrapper.original_module
+    return copies[names[0]]
+
+
 def make_frozen_norm(layer: Any) -> Norm | None:
     """What a `FROZEN_NORM` layer does, unless its buffers were replaced by something else."""
     buffers: Any = get_buffers(layer)
@@ -150,6 +159,8 @@ def make_frozen_norm(layer: Any) -> Norm | None:
     for buffer in (weight, bias, mean, var):
         if type(buffer) is not Tensor or buffer.requires_grad or buffer.dtype is not weight.dtype:
             return None
+    if weight.element_size() < 4 and torch.is_autocast_enabled("cuda"):
+        return None  # Autocast promotes the layer's scale, and so its output.
     return Norm(RUNNING, weight, bias, layer.eps, mean, var)
 
 

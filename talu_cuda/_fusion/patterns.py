@@ -225,7 +225,11 @@ def match_operator(
             return None
         if chain.needs_contiguous:
             return step if not is_swapped or operand.is_contiguous() else None
-        if not is_swapped and has_standard_layout(input):
+        # A factor's gradient gets the input's layout. On the CPU, the built-in InstanceNorm's
+        # backward is wrong for one sample's channels-last gradient.
+        if not is_swapped and (
+            has_standard_layout(input) if step == ADD else input.is_contiguous()
+        ):
             return step
         return step if operand.stride() == input.stride() else None
     if len(shape) < 2 or (is_inplace and (is_swapped or operand.dtype != dtype)):

@@ -74,9 +74,12 @@ class Recomputation:
 
         def recompute_output() -> Tensor:
             output, factor = source.recompute_fn(), factors[0]()
-            if factor.dtype is torch.bool:
-                return torch.ops.aten.native_dropout_backward(output, factor, 1 / (1 - p))
-            return output * factor
+            # A product keeps the strides, which the views in `_Output.pack` rely on.
+            return (
+                (output * factor).mul_(1 / (1 - p))
+                if factor.dtype is torch.bool
+                else output * factor
+            )
 
         with saved_tensors_hooks(pack, _unpack):
             output = function(input)

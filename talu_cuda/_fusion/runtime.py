@@ -22,7 +22,7 @@ from .._torch_compat import (
     has_builtin_call,
     has_builtin_conv_forward,
 )
-from ..modules import is_fusable_pair
+from ..modules import TaLU, is_fusable_pair
 from . import op_registry
 from .chains import ChainBuilder
 from .deferred import Deferred
@@ -35,6 +35,7 @@ from .op_registry import (
     LAYERS,
     NUMBER_TYPES,
     PURE,
+    SAVED_MODULE,
 )
 from .patterns import (
     BATCH_NORM,
@@ -283,7 +284,8 @@ class Context(ChainBuilder):
         if kind in (GROUP_NORM, INSTANCE_NORM):
             norm, ranks = make_group_norm(layer), GROUP_NORM_RANKS[type(layer)]
             channel_count = layer.num_channels if kind == GROUP_NORM else layer.num_features
-            if norm is None or not self.has_shape(deferred.value, ranks, channel_count, norm):
+            input = self.evaluate_pooling(deferred)
+            if norm is None or not self.has_shape(input, ranks, channel_count, norm):
                 return None
             return self.defer_norm(deferred, kind, norm, layer)
         if kind == POOL:
@@ -335,6 +337,10 @@ class Context(ChainBuilder):
             return None
         if (deferred := self.read_input(input)) is None:
             return None
+        if kind == SAVED_MODULE:
+            act = op_registry.get_active_copy(module)
+            is_plain = type(act) is TaLU and not (self.was_hooked(act) or get_override_reason(act))
+            return self.defer_step(deferred, TALU, act) if is_plain else None
         if kind == FROZEN_NORM:
             return self.call_frozen_norm(module, deferred)
         # Checking every part of an adapter takes longer than anything that it gains by itself.
@@ -377,7 +383,7 @@ class Context(ChainBuilder):
         if function is F.dropout:
             return self.call_dropout(run_separately, deferred, *settings)
         step, norm = settings
-        shape = deferred.value.shape
+        shape = self.evaluate_pooling(deferred).shape
         if (
             norm is None
             or len(shape) < 2
@@ -415,6 +421,11 @@ class Context(ChainBuilder):
         return (
             deferred.value if deferred.chain is None else self.evaluate_chain(deferred, NO_PATTERN)
         )
+
+    def evaluate_pooling(self, deferred: Deferred) -> Any:
+        """Return a tensor that has the shape of ``deferred``."""
+        is_pooled = deferred.chain is not None and deferred.chain.pool
+        return self.evaluate_chain(deferred, NO_PATTERN) if is_pooled else deferred.value
 
     def is_unrelated_batch_counter(self, tensor: Any) -> bool:
         """Whether it is like ``num_batches_tracked``, and no pending chain reads or writes it."""

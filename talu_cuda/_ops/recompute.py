@@ -1,7 +1,7 @@
 """Lets a caller recompute a fused op's output in backward, instead of saving it."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
@@ -32,15 +32,21 @@ def make_recompute_fn(
     run: Callable[[Tensor, Chain], Tensor], input: Tensor, chain: Chain
 ) -> Callable[[], Tensor]:
     """Return a closure that calls ``run`` with the present values of ``input`` and ``chain``."""
-    get_input = save_tensor(input)
-    operands = {"residual": chain.residual, "gate": chain.gate}
-    getters = {name: save_tensor(each) for name, each in operands.items() if each is not None}
+    operands = (input, chain.residual, chain.gate)
+    getters = [None if each is None else save_tensor(each) for each in operands]
     # By the time of backward, FSDP may have freed the parameters.
-    parameters = {"alpha": chain.alpha, "input_bias": chain.input_bias}
-    copies = {
-        name: each.detach().clone() for name, each in parameters.items() if isinstance(each, Tensor)
-    }
-    chain = replace(chain, norm=None, residual=None, gate=None, **copies)  # type: ignore[arg-type]
-    return lambda: run(
-        get_input(), replace(chain, **{name: get() for name, get in getters.items()})
-    )  # type: ignore[arg-type]
+    alpha, input_bias = map(_copy_parameter, (chain.alpha, chain.input_bias))
+    dim, order, pool = chain.dim, chain.order, chain.pool
+
+    def recompute_output() -> Tensor:
+        tensors: list[Any] = [
+            None if get_tensor is None else get_tensor() for get_tensor in getters
+        ]
+        input, residual, gate = tensors
+        return run(input, Chain(alpha, dim, input_bias, None, residual, gate, order, pool))
+
+    return recompute_output
+
+
+def _copy_parameter(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else value

@@ -169,3 +169,11 @@ def test_calls_and_stored_functions_follow_their_producer():
     options = {"functional": True, "per_channel": True}
     assert get_channels(convert(Model(), **options)) == [(4, 1), (2, 1), (4, 1)]
     assert get_channels(convert(nn.TransformerEncoderLayer(4, 2, 6), **options)) == [(6, -1)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_per_channel_ignores_unused_num_features():
+    model = nn.Sequential(nn.Conv2d(4, 8, 1), nn.InstanceNorm2d(4), nn.ReLU())
+    x = torch.randn(2, 4, 3, 3)
+    expected = model(x)
+    torch.testing.assert_close(convert(model, per_channel=True, init=0)(x), expected)

@@ -263,3 +263,8 @@ def test_autoreload_takes_effect(
     assert not torch.allclose(fused(x), before)
     assert fused_call_counts == {NORM: 1}
     assert inspect.signature(fused[0].forward) == inspect.signature(unfused[0].forward)
+
+
+def test_forward_supports_a_weak_method():
+    model, x = fuse(Residual().double().eval()), make_images()
+    torch.testing.assert_close(weakref.WeakMethod(model.forward)()(x), Residual.forward(model, x))

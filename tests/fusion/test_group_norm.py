@@ -178,3 +178,34 @@ def test_site_compiles_fused(forward, native):
     )
     assert_same_step(compiled, unfused, torch.randn(2, 4, 5, dtype=torch.float64))
     assert "norm_talu" in graphs[0].code
+
+
+class GatedInstanceNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act, self.norm = TaLU(), nn.InstanceNorm2d(4)
+
+    def forward(self, x):
+        return self.act(x) * self.norm(x)
+
+
+def test_gate_gradient_is_right_after_instance_norm_of_one_sample():
+    x, grad_output = torch.randn(2, 1, 4, 5, 5).double()
+
+    def compute_gradient(function):
+        input = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+        return torch.autograd.grad(function(input), input, grad_output)[0]
+
+    def apply_formula(x):
+        variance, mean = torch.var_mean(x, (2, 3), correction=0, keepdim=True)
+        return torch.where(x > 0, x, x.tanh()) * (x - mean) / (variance + 1e-5).sqrt()
+
+    expected, model = compute_gradient(apply_formula), GatedInstanceNorm().double()
+    torch.testing.assert_close(compute_gradient(model), expected, msg="unfused")
+    torch.testing.assert_close(compute_gradient(fuse(model)), expected, msg="fused")
+
+
+def test_instance_norm_of_one_pooled_pixel_raises():
+    model = fuse(nn.Sequential(TaLU(), nn.MaxPool2d(2), nn.InstanceNorm2d(4), TaLU()))
+    with pytest.raises(ValueError, match="more than 1 spatial element"):
+        model(torch.randn(2, 4, 2, 2))

@@ -200,3 +200,18 @@ def test_every_group_norm_site_of_diffusers_is_fused(name, fused_call_counts):
         if type(module) is nn.GroupNorm and name.endswith(("norm1", "norm2", "conv_norm_out"))
     ]
     assert fused_call_counts == {"GroupNorm -> TaLU": len(site_names)}
+
+
+@pytest.mark.slow
+def test_gated_mlp_stays_fused_with_its_talu_in_modules_to_save(fused_call_counts):
+    peft = pytest.importorskip("peft")
+    layers = {f"{name}_proj": nn.Linear(5, 5) for name in ("gate", "up", "down")}
+    config = peft.LoraConfig(target_modules=["up_proj"], r=2, modules_to_save=["act"])
+    unfused = peft.inject_adapter_in_model(config, make_parent(run_gated_mlp, **layers).double())
+    nn.init.constant_(unfused.act.modules_to_save["default"].alpha, -0.4)
+    fused = fuse(copy.deepcopy(unfused))
+    for is_enabled in (True, False):
+        for model in (fused, unfused):
+            model.act.enable_adapters(is_enabled)
+        assert_same_step(fused, unfused, make_images())
+    assert fused_call_counts == {"TaLU -> multiply": 4}

@@ -240,3 +240,26 @@ def test_transformer_layer_recomputes_its_feed_forward_activation():
     # Of the input, the scaled mask and the output, the first and an eighth of the second remain.
     hidden_bytes = 2 * 3 * 256 * 8
     assert measure_saved_bytes(unfused, x) - measure_saved_bytes(fused, x) > 1.8 * hidden_bytes
+
+
+def test_recomputed_dropout_keeps_a_permuted_layout(monkeypatch):
+    """CUDA's dropout saves a mask, and its backward op returns a contiguous tensor."""
+
+    class ContiguousDropoutBackward(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            output = function(*args, **(kwargs or {}))
+            is_backward = function is torch.ops.aten.native_dropout_backward.default
+            return output.contiguous() if is_backward else output
+
+    def forward(self, x):
+        return self.other(self.dropout(self.act((self.conv(x) * 2).transpose(2, 3))))
+
+    monkeypatch.setattr(F, "dropout", lambda x, p, *_: torch.native_dropout(x, p, True)[0])
+    models = make_fused_and_unfused(make_parent(forward, dropout=nn.Dropout()), recompute=True)
+    x = make_images()
+    for model in models:
+        torch.manual_seed(0)
+        loss = model(x).square().sum()
+        with ContiguousDropoutBackward():
+            loss.backward()
+    torch.testing.assert_close(*(model.other.weight.grad for model in models))
