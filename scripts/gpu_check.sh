@@ -37,7 +37,7 @@ print(*(name for name in sys.argv[1:] if not importlib.util.find_spec(name)))' "
   [ -z "$missing" ] || skip_step "pip install '.[$1]' provides the missing modules: $missing"
 }
 
-require_benchmark_modules() { require_modules bench matplotlib rich tabulate timm torchvision; }
+require_benchmark_modules() { require_modules bench matplotlib rich timm torchvision; }
 
 run_benchmark() {
   require_benchmark_modules
