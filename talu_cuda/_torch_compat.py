@@ -87,7 +87,7 @@ def has_no_hooks(module: nn.Module) -> bool:
     """Whether calling ``module`` runs ``module.forward`` and nothing else."""
     # One lookup site sees many classes, so attribute reads would miss the interpreter's caches.
     state = module.__dict__
-    return not (
+    if (  # noqa: SIM103 - as a condition, it takes two thirds of the instructions.
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
@@ -97,7 +97,9 @@ def has_no_hooks(module: nn.Module) -> bool:
         or _global_backward_hooks
         or _global_backward_pre_hooks
         or ("_compiled_call_impl" in state and state["_compiled_call_impl"] is not None)
-    )
+    ):
+        return False
+    return True
 
 
 @constant_under_compile

@@ -76,7 +76,7 @@ def test_state_dict_loads(path, backend, device):
 def test_pickled_module_loads(path, backend, device):
     pickled = path.with_name(f"{get_model_name(path)}.module.pt")
     model = torch.load(pickled, map_location=device, weights_only=False)
-    built = MODELS[get_model_name(path)][0]()
+    built = MODELS[get_model_name(path)][0]().to(device)
     assert repr(model) == repr(built)
     assert talu_cuda.fusion_report(model) == talu_cuda.fusion_report(built)
     assert_outputs_match(model, torch.load(path, map_location=device))

@@ -78,6 +78,10 @@ def _append_bias(deferred: Deferred, chain: PendingChain, layer: Any) -> None:
 
 def _append_batch_norm(deferred: Deferred, chain: PendingChain, norm: Norm) -> str | None:
     input = deferred.value
+    # Off the CPU, the built-in op takes some channels-last strides for contiguous ones.
+    is_ambiguous = not (input.is_contiguous() or input.is_cpu) and 1 in input.shape
+    if is_ambiguous and suggest_memory_format(input) == torch.contiguous_format:
+        return NO_PATTERN
     if chain.act is not None:
         if not _can_follow_activation(deferred, chain, None):
             return NO_PATTERN

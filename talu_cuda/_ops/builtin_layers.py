@@ -40,8 +40,9 @@ def get_override_reason(module: nn.Module) -> str | None:
     """Why calling ``module`` may do more than the ``forward`` that its class defines, or None."""
     if not has_no_hooks(module):
         return "has hooks; remove them"
-    is_patched = "forward" in module.__dict__ or is_forward_patched(type(module))
-    return "has a patched forward" if is_patched else None
+    if "forward" in module.__dict__ or is_forward_patched(type(module)):
+        return "has a patched forward"
+    return None
 
 
 def get_hooked_modules() -> set[nn.Module] | None:

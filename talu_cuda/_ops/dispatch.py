@@ -1,7 +1,7 @@
 """Selects an op's implementation: the pybind11 module, ``torch.ops`` or the reference."""
 
 import threading
-from types import ModuleType, NoneType
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -25,7 +25,6 @@ TRACED_UNDER_COMPILE: dict[str, tuple[str, ...]] = {
 # Exact types: a subclass (DTensor, FakeTensor, a user's own) may override any op.
 BASE_TENSOR_TYPES = frozenset({Tensor, Parameter})
 _ALPHA_TYPES = frozenset({Tensor, Parameter, float, int})
-_OPERAND_TYPES = frozenset({Tensor, Parameter, NoneType})
 
 _registered_module: ModuleType | None = None
 _registration_lock = threading.Lock()
@@ -41,7 +40,7 @@ def select_backend(op: str, input: Tensor, alpha: Tensor | float, operands: tupl
     if type(alpha) not in _ALPHA_TYPES and not is_number(alpha):
         return None
     for operand in operands:
-        if type(operand) not in _OPERAND_TYPES:
+        if operand is not None and type(operand) not in BASE_TENSOR_TYPES:
             return None
     if input.is_cpu:
         device_type = "cpu"

@@ -167,6 +167,7 @@ def test_a_user_selects_a_network(load_saved, capsys, name, activation, timed_sh
 
 
 def test_the_default_networks_exist(capsys):
+    pytest.importorskip("diffusers")
     names = {line.split()[0] for line in list_cases(capsys, "models")}
     assert all(map(networks.is_network_name, names))
     assert len(list_cases(capsys, "models --only memory")) == 13

@@ -213,6 +213,7 @@ def test_growth_is_relus_over_talu_cudas():
 
 @pytest.mark.parametrize("device_type", ["cuda", "cpu"])
 def test_the_default_cases_cover_every_target_and_every_headline_cell(device_type):
+    pytest.importorskip("diffusers")
     jobs = combined.make_jobs(device_type)
     assert not any({"compiled op", "compiled talu"} <= set(job.implementations) for job in jobs)
     results = make_uniform_results("all", device_type, jobs)

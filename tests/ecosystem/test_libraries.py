@@ -45,6 +45,7 @@ def test_timm_act_layer(device, name, prepare):
 
 
 def test_timm_freeze_keeps_the_activation(model):
+    pytest.importorskip("timm", minversion="1.1")
     oracle, x = make_oracle(model).eval(), make_images(model)
     freeze(model)
     assert get_instances(model, FrozenBatchNorm2d) and not get_instances(model, nn.BatchNorm2d)

@@ -47,6 +47,8 @@ def build_model(library, name, **options):
     ],
 )
 def test_every_site_is_found(library, name, expected):
+    if name == "regnetx_002":  # An older timm cannot build it on the meta device.
+        pytest.importorskip("timm", minversion="1.1")
     with torch.device("meta"):
         model = fuse(convert(build_model(library, name), types=(nn.ReLU, nn.ReLU6)))
     assert Counter(get_patterns(model)) == expected

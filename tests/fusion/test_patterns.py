@@ -62,6 +62,7 @@ def test_pattern(pattern, layout, recompute, device, bias_folding, fused_call_co
     model = Chain(pattern).to(memory_format=layout)
     fused, unfused = make_fused_and_unfused(model, device, recompute=recompute)
     x = make_images(device).contiguous(memory_format=layout)
+    x = torch.empty_like(unfused.conv(x)).copy_(x)  # cuDNN's float64 output may be contiguous.
     for training in (True, False):
         assert_same_step(fused.train(training), unfused.train(training), x)
     assert fused_call_counts == {pattern: 4}
