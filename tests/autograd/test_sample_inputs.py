@@ -21,7 +21,9 @@ VIEW_OPS = """
 
 
 def get_op_infos(name):
-    from torch.testing._internal.common_methods_invocations import op_db
+    # The import would forbid later tests to set flags such as `cudnn.benchmark`.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return [info for info in op_db if info.name == name]
 
