@@ -287,7 +287,8 @@ def test_the_manuals_figures_are_those_of_the_stored_results(capsys):
         rows = ([cell.strip() for cell in line.split("|")] for line in text.splitlines())
         return [row for row in rows if len(row) > 2 and set("".join(row)) != {"-"}]
 
-    assert main(["summary", *map(str, (ROOT / "benchmarks/results").glob("*.json"))]) == 0
+    # Sorted as a shell does, since a later file's result replaces an earlier one of the same case.
+    assert main(["summary", *sorted(map(str, (ROOT / "benchmarks/results").glob("*.json")))]) == 0
     summary_rows = get_rows(capsys.readouterr().out)
     page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
     rows = get_rows(page[: page.index("\n## Running")])
