@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from talu_cuda._build.targets import INSTRUCTION_SETS, get_required_targets
+
 from .processes import (
     QEMU_WITHOUT_AVX2,
+    REPOSITORY,
     make_environment,
     requires_nvcc,
     requires_qemu,
@@ -32,6 +35,10 @@ pytestmark = [pytest.mark.slow, requires_nvcc]
 CUDA_IS_NATIVE = (
     "from talu_cuda._build import loader; assert loader.get_backend('cuda') == 'native'"
 )
+PRINT_INSTRUCTION_SET = """
+from talu_cuda._build.loader import load_extension
+print(load_extension("cpu").instruction_set())
+"""
 _MOCK_DRIVER = """
 from talu_cuda._build import targets
 targets.get_driver_version = lambda: targets.Version({}, 0)
@@ -78,6 +85,28 @@ def test_the_wheel_runs_on_a_cpu_without_avx2(prebuilt_venv: Venv, no_tools):
     emulator = [shutil.which(QEMU_WITHOUT_AVX2[0]), *QEMU_WITHOUT_AVX2[1:]]
     result = prebuilt_venv.run("-c", TRAINING_SCRIPT + checks, launcher=emulator, **no_tools)
     assert result.stdout.startswith("baseline ")
+
+
+@pytest.mark.parametrize(
+    ("capability", "instruction_set"), [("default", "baseline"), ("avx2", "avx2")]
+)
+def test_a_narrower_instruction_set_passes_the_kernel_tests(
+    capability: str, instruction_set: str, prebuilt_venv: Venv, tmp_path: Path
+):
+    (widest,) = get_required_targets("cpu")
+    if INSTRUCTION_SETS.index(instruction_set) >= INSTRUCTION_SETS.index(widest):
+        pytest.skip(f"{instruction_set} is not narrower than this CPU's {widest}")
+    # The checkout finds the wheel's binary in its cache, and so compiles nothing.
+    (binary,) = prebuilt_venv.site_packages.glob("talu_cuda/_build/talu_cuda_cpu-*.so")
+    (tmp_path / "talu_cuda").mkdir()
+    shutil.copy(binary, tmp_path / "talu_cuda")
+    environment = make_environment(ATEN_CPU_CAPABILITY=capability, TORCH_EXTENSIONS_DIR=tmp_path)
+
+    result = run_command([sys.executable, "-c", PRINT_INSTRUCTION_SET], REPOSITORY, environment)
+    assert (result.stdout, result.stderr) == (f"{instruction_set}\n", "")
+    # The deselected tests run the fallback, or torch.compile around kernels that the rest cover.
+    selection = ["-m", "not slow", "-k", "not reference and not test_compile", "tests/kernels"]
+    run_command([sys.executable, "-m", "pytest", "-q", *selection], REPOSITORY, environment)
 
 
 @pytest.fixture(scope="module")

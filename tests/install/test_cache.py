@@ -10,7 +10,7 @@ import pytest
 from talu_cuda._build import description
 from talu_cuda._build.description import Library
 
-from .processes import QEMU_WITHOUT_AVX2, requires_qemu, run_command
+from .processes import run_command
 from .sandbox import PRINT_ANSWER, STUB_CSRC, Sandbox
 
 # Root ignores permissions until it drops this capability.
@@ -68,11 +68,10 @@ def test_a_cached_binary_that_does_not_load_is_rebuilt(warm_sandbox: Sandbox):
 
 
 @pytest.mark.slow
-@requires_qemu
 def test_a_cache_moved_to_a_cpu_without_avx2_is_not_used_there(warm_sandbox: Sandbox):
     result = warm_sandbox.run(
         f"{PRINT_ANSWER}; print(load_extension('cpu').instruction_set())",
-        launcher=QEMU_WITHOUT_AVX2,
+        ATEN_CPU_CAPABILITY="default",
     )
     assert result.stdout == "42\nbaseline\n"
 

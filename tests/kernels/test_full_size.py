@@ -7,11 +7,13 @@ import filelock
 import pytest
 import torch
 
+from . import oracle
 from .cases import (
     channels_last,
     check_elements,
     contiguous,
     make_case,
+    make_talu_case,
     over_dtypes,
     over_layouts,
     over_ops,
@@ -33,7 +35,10 @@ RESNET_50_LAYERS = [
     (64, 512, 7),
     (64, 2048, 7),
 ]
-
+# From this input to 0, tanh(x) is x and its slope is 1, within 0.01 ulp of float32.
+LINEARITY_LIMIT = -(2**-16)
+# From this input down, tanh(x) is -1 in float64, and its slope is negligible in its tolerance.
+SATURATION_LIMIT = -64
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -92,25 +97,47 @@ def test_more_than_2_to_the_31_elements(device, reserve_memory, op, tile, layout
     check_tiled(case, (2**31 + 2**24) // math.prod(tile) + 1)
 
 
-def check_negative_fp32_values(device, alpha, step):
-    chunk_size = step * (2**24 if device.type == "cuda" else 2**16)
+def generate_negative_fp32_values(device, step):
+    """Every `step`-th finite value, in chunks of increasing magnitude."""
+    chunk_size = step * (2**24 if device.type == "cuda" else 2**18)
     infinity = torch.tensor(math.inf).view(torch.int32).item()
     for start in range(0, infinity, chunk_size):
         stop = min(start + chunk_size, infinity)
-        bits = torch.arange(start, stop, step, dtype=torch.int32, device=device)
-        check_elements(-bits.view(torch.float32), alpha)
+        yield -torch.arange(start, stop, step, dtype=torch.int32, device=device).view(torch.float32)
+
+
+def check_tail_elements(x, alpha):
+    """`check_elements` at a fraction of its cost, for `x` in the linear or the saturated tail.
+
+    The slope is constant there, so only its extremes are compared. The output is `alpha * x` or
+    constant.
+    """
+    case = make_talu_case(x, torch.tensor([alpha], device=x.device))
+    results, alpha = case.run(), case["alpha"].item()
+    expected = oracle.elementwise(case.grad[:2], x[:1].expand(2), alpha)
+    expected["input"].check(torch.stack(results["input"].aminmax()), "input")
+    if x[0] <= SATURATION_LIMIT:
+        expected["output"].check(torch.stack(results["output"].aminmax()), "output")
+        return
+    max_error = x.double().mul_(alpha).sub_(results["output"]).abs_().max()
+    # The tolerance is smallest at x[0], so only an error above it needs a check of each element.
+    if not max_error <= expected["output"].tolerance[0]:
+        check_elements(x, alpha)
 
 
 @pytest.mark.parametrize(
     ("device", "alpha"), [on_cpu(1.99), on_gpu(1.99), on_gpu(1.0), on_gpu(-0.7)], ids=str
 )
 def test_every_finite_negative_fp32_value(device, alpha):
-    check_negative_fp32_values(device, alpha, step=1)
+    for x in generate_negative_fp32_values(device, step=1):
+        is_tail = x[-1] >= LINEARITY_LIMIT or x[0] <= SATURATION_LIMIT
+        (check_tail_elements if is_tail else check_elements)(x, alpha)
 
 
 @pytest.mark.parametrize("alpha", [1.0, 1.99, -0.7])
 def test_a_sample_of_the_negative_fp32_values(device, alpha):
-    check_negative_fp32_values(device, alpha, step=4099)
+    for x in generate_negative_fp32_values(device, step=4099):
+        check_elements(x, alpha)
 
 
 @over_ops(["norm", "norm_residual", "bias_talu_norm_pool"])

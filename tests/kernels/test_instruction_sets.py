@@ -1,18 +1,20 @@
-"""Runs the CPU kernels of the instruction sets that the other tests do not reach."""
+"""Runs the CPU kernels without torch: this CPU's, and Arm's under an emulator.
+
+tests/install/test_ahead_of_time.py runs the narrower x86 kernels, which its wheel has compiled.
+"""
 
 import os
 import platform
 import re
 import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 
 from talu_cuda._build.description import CSRC, Library
+from talu_cuda._build.targets import get_required_targets
 
 pytestmark = pytest.mark.slow
 
@@ -20,19 +22,9 @@ ROOT = Path(__file__).parents[2]
 SHIM = ROOT / "tests" / "shim"
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 
-# From narrow to wide: torch's name for each set, and ours.
-INSTRUCTION_SETS = {"default": "baseline", "avx2": "avx2", "avx512": "avx512"}
-HOST_CAPABILITY = torch.backends.cpu.get_cpu_capability().lower()
-PRINT_INSTRUCTION_SET = """
-from talu_cuda._build.loader import load_extension
-print(load_extension("cpu").instruction_set())
-"""
 
-
-def run_command(*command, **environment):
-    result = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True, check=False
-    )
+def run_command(*command):
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -69,7 +61,7 @@ def check_against_float64(directory, instruction_set, compiler, emulator=()):
 
 def test_the_widest_kernels_of_this_cpu_match_float64(tmp_path):
     """These are the AVX-512 kernels wherever they can run: qemu does not emulate them."""
-    instruction_set = INSTRUCTION_SETS.get(HOST_CAPABILITY, "baseline")
+    (instruction_set,) = get_required_targets("cpu")
     check_against_float64(tmp_path, instruction_set, [find_tool("c++")])
 
 
@@ -78,19 +70,3 @@ def test_the_arm_kernels_match_float64(tmp_path):
     # The checker uses _Float16, which GCC has in C++ for Arm only from version 13.
     compiler = [find_tool("aarch64-linux-gnu-g++"), "-static", "-D_Float16=__fp16"]
     check_against_float64(tmp_path, "baseline", compiler, [find_tool("qemu-aarch64")])
-
-
-@pytest.mark.usefixtures("native")
-@pytest.mark.parametrize("capability", list(INSTRUCTION_SETS)[:-1])
-def test_a_narrower_instruction_set_passes_the_kernel_tests(capability):
-    capabilities = list(INSTRUCTION_SETS)
-    if HOST_CAPABILITY not in capabilities[capabilities.index(capability) + 1 :]:
-        pytest.skip(f"{capability} is not narrower than this CPU's {HOST_CAPABILITY}")
-
-    def run_python(*arguments):
-        return run_command(
-            sys.executable, *arguments, ATEN_CPU_CAPABILITY=capability, CUDA_VISIBLE_DEVICES=""
-        )
-
-    assert run_python("-c", PRINT_INSTRUCTION_SET).strip() == INSTRUCTION_SETS[capability]
-    run_python("-m", "pytest", "-q", "-m", "not slow", "-k", "not reference", Path(__file__).parent)
