@@ -1,7 +1,7 @@
 """The progress bar, and the statistics that the reports print."""
 
-import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from statistics import fmean, stdev
 
 from rich.console import Console
 from rich.progress import Progress
@@ -13,11 +13,11 @@ def create_progress_bar(*, visible: bool = True) -> Progress:
     return Progress(console=console, transient=True, disable=not visible)
 
 
-def compute_sample_std(values: Sequence[float]) -> float:
-    """0 for a single value."""
-    return statistics.stdev(values) if len(values) > 1 else 0.0
+def compute_error_bars(samples: Collection[Sequence[float]]) -> tuple[list[float], list[float]]:
+    """Each sample's mean and standard deviation, which is 0 for a single value."""
+    return list(map(fmean, samples)), [stdev(x) if len(x) > 1 else 0 for x in samples]
 
 
 def format_mean_and_std(values: Sequence[float], digits: int = 2) -> str:
-    mean = f"{statistics.fmean(values):.{digits}f}"
-    return f"{mean} ± {compute_sample_std(values):.{digits}f}" if len(values) > 1 else mean
+    mean = f"{fmean(values):.{digits}f}"
+    return f"{mean} ± {stdev(values):.{digits}f}" if len(values) > 1 else mean

@@ -1,21 +1,21 @@
 """The figure layout that all plots of the reports share."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 
-@contextmanager
-def open_figure(path: Path, count: int, *, size: tuple[float, float]) -> Iterator[list[Axes]]:
-    """Yields `count` panels of `size` inches, two to a row, then saves them at `path`."""
+def create_figure(count: int, *, size: tuple[float, float]) -> Figure:
+    """`count` panels of `size` inches, two to a row."""
     rows, columns = math.ceil(count / 2), min(count, 2)
     figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
-    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-    for panel in axes:
-        panel.grid(alpha=0.3)
-    yield axes
+    for index in range(count):
+        figure.add_subplot(rows, columns, index + 1).grid(alpha=0.3)
+    return figure
+
+
+def embed_figure(figure: Figure, path: Path, caption: str) -> str:
+    """Saves `figure` at `path`, and returns the Markdown that shows it in a file beside it."""
     figure.savefig(path, dpi=90, pil_kwargs={"optimize": True})
+    return f"![{caption}]({path.name})"

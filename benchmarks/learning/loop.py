@@ -80,8 +80,9 @@ def train_model(
 
     Several `ranks`, inside their process group, split every batch among them.
     """
-    device, image_count = images.train.labels.device, len(images.train.labels)
-    is_cuda = device.type == "cuda"
+    device = images.train.labels.device
+    image_count, test_count = len(images.train.labels), len(images.test.labels)
+    use_graph = graphs and device.type == "cuda" and ranks.world_size == 1
     network = DistributedDataParallel(model) if ranks.world_size > 1 else model
     optimizer = torch.optim.SGD(model.parameters(), settings.learning_rate, MOMENTUM, fused=True)
     generator = torch.Generator().manual_seed(settings.seed)
@@ -101,9 +102,7 @@ def train_model(
     with (
         _override_flag(torch.backends.cudnn, "allow_tf32", settings.precision == "tf32"),
         _override_flag(torch.backends.cuda.matmul, "allow_tf32", settings.precision == "tf32"),
-        capture_cuda_graph(
-            lambda: run_step(full_batch), enabled=graphs and is_cuda and ranks.world_size == 1
-        ) as replay,
+        capture_cuda_graph(lambda: run_step(full_batch), enabled=use_graph) as replay,
     ):
         for _ in range(settings.epochs):
             start = time.perf_counter()
@@ -122,7 +121,10 @@ def train_model(
             _evaluate_model(model, settings, images.test, ranks, totals[1])
             if ranks.world_size > 1:
                 dist.all_reduce(totals)
-            history.append(_summarize_epoch(totals, images, start))
+            (train_loss, train_correct), (test_loss, test_correct) = totals.tolist()
+            train_means = train_loss / image_count, 100 * train_correct / image_count
+            test_means = test_loss / test_count, 100 * test_correct / test_count
+            history.append(Epoch(*train_means, *test_means, time.perf_counter() - start))
             on_epoch(history[-1])
             if history[-1].diverged:
                 break
@@ -157,18 +159,6 @@ def _evaluate_model(
     indices = torch.arange(len(split.labels), device=split.labels.device)
     for batch in indices.split(settings.batch_size)[ranks.rank :: ranks.world_size]:
         _compute_loss(model, settings, split, batch, totals)
-
-
-def _summarize_epoch(totals: Tensor, images: Images, start: float) -> Epoch:
-    (train_loss, train_correct), (test_loss, test_correct) = totals.tolist()
-    train_count, test_count = len(images.train.labels), len(images.test.labels)
-    return Epoch(
-        train_loss / train_count,
-        100 * train_correct / train_count,
-        test_loss / test_count,
-        100 * test_correct / test_count,
-        time.perf_counter() - start,
-    )
 
 
 @contextmanager

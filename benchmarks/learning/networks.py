@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ type ImageShape = tuple[int, int, int]
 type NormPosition = Literal["before", "after"]
 
 CLASS_COUNT = 10
+CIFAR_SHAPE = (3, 32, 32)
 DENSE_WIDTH = 128
 
 WEIGHT_INITS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -25,13 +26,9 @@ class _LayerFactory:
     """Makes each weighted layer together with its activation and BatchNorm."""
 
     activation: Activation
-    batch_norm: NormPosition | None
-    dense_norm: bool
-    weight_init: str
-
-    def __post_init__(self) -> None:
-        if self.batch_norm not in ("before", "after", None):
-            raise ValueError(f"batch_norm must be 'before', 'after' or None: {self.batch_norm!r}")
+    batch_norm: NormPosition | None = None  # BatchNorm's position relative to each activation.
+    dense_norm: bool = True
+    weight_init: str = "glorot"
 
     def make_conv(self, in_channels: int, out_channels: int) -> list[nn.Module]:
         layer = nn.Conv2d(in_channels, out_channels, kernel_size=3, padding=1)
@@ -66,15 +63,10 @@ class _LayerFactory:
 
 
 def build_simple_cnn(
-    activation: Activation,
-    *,
-    input_shape: ImageShape = (3, 32, 32),
-    batch_norm: NormPosition | None = None,
-    dense_norm: bool = True,
-    weight_init: str = "glorot",
+    activation: Activation, input_shape: ImageShape = CIFAR_SHAPE, **options: Any
 ) -> nn.Module:
-    """Table 1, unfused. `batch_norm` is BatchNorm's position relative to each activation."""
-    factory = _LayerFactory(activation, batch_norm, dense_norm, weight_init)
+    """Table 1, unfused. `options` are those of `_LayerFactory`."""
+    factory = _LayerFactory(activation, **options)
     channels, height, width = input_shape
     layers: list[nn.Module] = []
     for out_channels in (32, 64, 128):
@@ -88,10 +80,16 @@ def build_simple_cnn(
 
 
 class ResidualCNN(nn.Module):
-    """A stem, then blocks whose activated output is added to their input."""
+    """Table 2, unfused: a stem, then blocks whose activated output is added to their input.
 
-    def __init__(self, factory: _LayerFactory, input_shape: ImageShape) -> None:
+    As printed, the sixth convolution is unused; here it starts block 3.
+    """
+
+    def __init__(
+        self, activation: Activation, input_shape: ImageShape = CIFAR_SHAPE, **options: Any
+    ) -> None:
         super().__init__()
+        factory = _LayerFactory(activation, **options)
         channels, height, width = input_shape
         self.stem = nn.Sequential(*factory.make_conv(channels, 32))
         self.blocks = nn.ModuleList(
@@ -107,16 +105,4 @@ class ResidualCNN(nn.Module):
         return self.classifier(features.permute(0, 2, 3, 1).flatten(1))
 
 
-def build_residual_cnn(
-    activation: Activation,
-    *,
-    input_shape: ImageShape = (3, 32, 32),
-    batch_norm: NormPosition | None = None,
-    dense_norm: bool = True,
-    weight_init: str = "glorot",
-) -> nn.Module:
-    """Table 2, unfused. As printed its sixth convolution is unused; here it starts block 3."""
-    return ResidualCNN(_LayerFactory(activation, batch_norm, dense_norm, weight_init), input_shape)
-
-
-NETWORKS = {"simple": build_simple_cnn, "residual": build_residual_cnn}
+NETWORKS: dict[str, Any] = {"simple": build_simple_cnn, "residual": ResidualCNN}

@@ -1,6 +1,5 @@
 """A command's rank among the processes that torchrun started."""
 
-import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,13 +17,13 @@ class Ranks:
     world_size: int = 1
     store: "dist.Store | None" = None
 
-    def claim_indices(self) -> Iterator[int]:
-        """0, 1, 2, ..., each claimed by exactly one rank."""
+    def claim_indices(self, count: int) -> Iterator[int]:
+        """The indices below `count`, each claimed by exactly one rank."""
         if self.store is None:
-            yield from itertools.count()
+            yield from range(count)
             return
-        while True:
-            yield self.store.add("next_index", 1) - 1
+        while (index := self.store.add("next_index", 1) - 1) < count:
+            yield index
 
     def is_last_to_finish(self) -> bool:
         """True on exactly one rank. The others need not wait for it."""

@@ -47,13 +47,6 @@ def make_jobs(
     return jobs
 
 
-def make_custom_jobs(
-    device_type: str, shapes: Sequence[Shape], dtypes: Sequence[str] | None
-) -> list[Job]:
-    """Every op that accepts the shapes."""
-    return [job for op in LAYER_OPS for job in _make_op_jobs(op, shapes, device_type, dtypes)]
-
-
 def _get_default_shapes(device_type: str, batch_size: int | None) -> dict[str, Sequence[Shape]]:
     """Each op's shapes. The first also gets the implementations that are slow to compile."""
     paper_batch, resnet_batch = (batch_size or size for size in BATCH_SIZES[device_type])
@@ -143,5 +136,6 @@ def run_command(options: Namespace) -> None:
         raise UserError("--shape includes the batch size; omit --batch-size")
     else:
         check_shapes_fit(options.shape, options.device)
-        jobs = make_custom_jobs(device_type, options.shape, options.dtype)
+        shapes, dtypes = options.shape, options.dtype
+        jobs = [job for op in LAYER_OPS for job in _make_op_jobs(op, shapes, device_type, dtypes)]
     run_benchmark("blocks", jobs, options)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -173,10 +174,7 @@ def get_standard_shape(exponent: int) -> Shape:
 
 def make_empty_input(case: Case, device: torch.device) -> Tensor:
     """An uninitialized tensor with the case's shape, dtype and layout."""
-
-    def allocate(*shape: int) -> Tensor:
-        return torch.empty(shape, dtype=DTYPES[case.dtype], device=device)
-
+    allocate = partial(torch.empty, dtype=DTYPES[case.dtype], device=device)
     shape = case.shape
     match case.layout:
         case "contiguous":

@@ -100,8 +100,11 @@ def _record_times(
     record: Record, steps: Mapping[str, timing.Step], device: torch.device, timers: Sequence[str]
 ) -> None:
     def store_timings(timer: str, timings: Mapping[str, timing.Timing]) -> None:
-        record.microseconds[timer] = {name: result.phases for name, result in timings.items()}
-        record.spread[timer] = {name: result.spread for name, result in timings.items()}
+        record.microseconds[timer] = {
+            name: [float(f"{seconds * 1e6 / len(steps[name].input_pool):.4g}") for seconds in times]
+            for name, (times, _) in timings.items()
+        }
+        record.spread[timer] = {name: round(spread, 3) for name, (_, spread) in timings.items()}
 
     timers = select_timers(record.case, device.type, timers)
     if "wall" in timers:

@@ -1,14 +1,12 @@
 """Measurements as data, and their JSON form."""
 
-import json
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from .. import UserError
-from ..files import write_atomic
 from ..machine import format_environment
+from ..storage import load_json, save_json
 from .cases import DTYPES, LAYER_OPS, Case
 from .implementations import TALU_CUDA_NAMES
 
@@ -115,23 +113,19 @@ class Results:
         return f"{details.pop('device', self.device_type)} ({format_environment(details)})"
 
     def save(self, path: Path) -> None:
-        write_atomic(path, json.dumps(vars(self), default=Record.to_json, separators=(",", ":")))
+        save_json(path, vars(self) | {"records": [record.to_json() for record in self.records]})
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(
+            str(fields["command"]),
+            {"cpu": "cpu", "cuda": "cuda"}[fields["device_type"]],
+            {key: str(value) for key, value in fields["environment"].items()},
+            int(fields["planned"]),
+            [Record.from_json(record) for record in fields["records"]],
+            float(fields.get("import_microseconds", 0)),
+        )
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        try:
-            fields = json.loads(path.read_bytes())
-            return cls(
-                str(fields["command"]),
-                {"cpu": "cpu", "cuda": "cuda"}[fields["device_type"]],
-                {key: str(value) for key, value in fields["environment"].items()},
-                int(fields["planned"]),
-                [Record.from_json(record) for record in fields["records"]],
-                float(fields.get("import_microseconds", 0)),
-            )
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from error
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path} is truncated or not JSON: {error}") from error
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise UserError(f"{path} is not the result of a speed benchmark") from error
+        return load_json(path, cls.from_json, "name a file that a speed benchmark saved")

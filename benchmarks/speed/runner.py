@@ -15,6 +15,7 @@ import talu_cuda
 
 from .. import UserError
 from ..machine import get_environment
+from ..storage import prepare_directory
 from . import summary_tables, tables
 from .arguments import make_requested_tables, select_jobs
 from .cases import Job
@@ -110,12 +111,9 @@ def _make_report_tables(results: Results, options: Namespace) -> Iterator[tables
 def _reserve_result_file(directory: Path, stem: str) -> Iterator[Path]:
     """A JSON file under a name that no other run has used. It is removed if it stays empty."""
     stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        path = directory / f"{next(s for s in stems if not any(directory.glob(f'{s}.*')))}.json"
-        path.touch(exist_ok=False)
-    except OSError as error:
-        raise UserError(f"--output: cannot write to {directory}: {error.strerror}") from error
+    prepare_directory(directory)
+    path = directory / f"{next(s for s in stems if not any(directory.glob(f'{s}.*')))}.json"
+    path.touch(exist_ok=False)
     try:
         yield path
     finally:

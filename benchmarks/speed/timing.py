@@ -71,7 +71,7 @@ class Step:
 def measure_wall_times(
     steps: Mapping[str, Step], device: torch.device, min_seconds: float
 ) -> dict[str, Timing]:
-    """Microseconds per eager call, by the host's timer."""
+    """Seconds per iteration of eager calls, by the host's timer."""
     synchronize = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else None
 
     def run_iteration(phases: Sequence[Callable[[], None]]) -> PhaseTimes:
@@ -86,12 +86,11 @@ def measure_wall_times(
     if synchronize:
         synchronize()
     iterations = {name: partial(run_iteration, step.make_phases()) for name, step in steps.items()}
-    timings = repeat_until_stable(iterations, TIME_SLICE_SECONDS[device.type], min_seconds)
-    return _convert_to_microseconds_per_call(timings, steps)
+    return repeat_until_stable(iterations, TIME_SLICE_SECONDS[device.type], min_seconds)
 
 
 def measure_device_times(steps: Mapping[str, Step], device: torch.device) -> dict[str, Timing]:
-    """Microseconds per call on the GPU alone, from CUDA graph replays.
+    """Seconds per iteration on the GPU alone, from CUDA graph replays.
 
     Call it on the side stream on which every step has already run: autograd returns to the stream
     of a leaf's first use, and compilation or autotuning cannot happen during capture.
@@ -131,8 +130,7 @@ def measure_device_times(steps: Mapping[str, Step], device: torch.device) -> dic
             name: partial(run_iteration, [capture_graph(phase) for phase in step.make_phases()])
             for name, step in steps.items()
         }
-        timings = repeat_until_stable(iterations, TIME_SLICE_SECONDS[device.type])
-    return _convert_to_microseconds_per_call(timings, steps)
+        return repeat_until_stable(iterations, TIME_SLICE_SECONDS[device.type])
 
 
 def repeat_until_stable(
@@ -178,18 +176,6 @@ def _summarize_rounds(rounds: Sequence[Sequence[PhaseTimes]]) -> Timing:
     means = [statistics.fmean(map(sum, times)) for times in rounds]
     lower, _, upper = statistics.quantiles(means, method="inclusive")
     return Timing(phases, (upper - lower) / sum(phases))
-
-
-def _convert_to_microseconds_per_call(
-    timings: Mapping[str, Timing], steps: Mapping[str, Step]
-) -> dict[str, Timing]:
-    return {
-        name: Timing(
-            [float(f"{seconds * 1e6 / len(steps[name].input_pool):.4g}") for seconds in phases],
-            round(spread, 3),
-        )
-        for name, (phases, spread) in timings.items()
-    }
 
 
 @contextmanager

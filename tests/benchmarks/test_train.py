@@ -11,7 +11,7 @@ from torch import nn
 
 from benchmarks.learning.images import load_images
 from benchmarks.learning.loop import build_model, get_batch_sizes, train_model
-from benchmarks.learning.networks import build_residual_cnn, build_simple_cnn
+from benchmarks.learning.networks import ResidualCNN, build_simple_cnn
 from benchmarks.learning.settings import Settings
 from talu_cuda import TaLU
 
@@ -37,7 +37,7 @@ def test_the_simple_network_is_table_1():
 
 
 def test_the_residual_network_is_table_2():
-    model = build_residual_cnn(TaLU)
+    model = ResidualCNN(TaLU)
     assert count_parameters(model) == [896, 1, *[9248, 1] * 6, 4_194_432, 1, 1290]
     # With silent blocks, only the shortcuts carry the stem's output to the classifier.
     for block in model.blocks:

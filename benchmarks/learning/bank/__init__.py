@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import UserError
 from ...machine import get_environment
 from ...options import parse_count, parse_positive_float
-from .. import storage
+from ...storage import get_result_path, load_results, round_for_json, save_json
 from ..arguments import add_experiment_arguments
 from ..display import create_progress_bar
 from .dataset import read_clients
@@ -38,17 +38,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run_command(options: Namespace) -> None:
-    if options.report_only:
-        storage.prepare_directory(options.output)
-    elif options.file is None:
-        raise UserError("FILE is missing; name one of the UCI Bank Marketing .csv files")
-    else:
+    if not options.report_only:
         _run_experiment(options)
-    experiments = storage.load_results(options.output, Experiment.from_json)
+    experiments = load_results(options.output, Experiment.from_json)
     print(f"Report: {write_report(experiments, options.output)}")
 
 
 def _run_experiment(options: Namespace) -> None:
+    if options.file is None:
+        raise UserError("FILE is missing; name one of the UCI Bank Marketing .csv files")
     device = options.device
     clients = read_clients(options.file, options.decimal)
     name = clients.name
@@ -57,16 +55,12 @@ def _run_experiment(options: Namespace) -> None:
     row_count, input_count = clients.inputs.shape
     if row_count < 2:
         raise UserError(f"{options.file} has one row, too few to split; download it again")
-    storage.prepare_directory(options.output)
-    # An unrelated JSON file in the directory fails now, instead of after training.
-    storage.load_results(options.output, Experiment.from_json)
+    load_results(options.output, Experiment.from_json)  # Rejects a bad --output before training.
 
     splits = {split: split_rows(clients, split) for split in SPLITS}
     activations = list(dict.fromkeys(options.activations))
     grid = product(range(options.seeds), dict.fromkeys(options.rates), sorted(set(options.hidden)))
-    networks = [
-        Network(hidden_size, learning_rate, seed) for seed, learning_rate, hidden_size in grid
-    ]
+    networks = [Network(hidden_size, rate, seed) for seed, rate, hidden_size in grid]
     machine, scores = get_environment(device), []
     with create_progress_bar() as progress:
         total = len(SPLITS) * len(activations) * len(networks) * options.steps
@@ -86,22 +80,18 @@ def _run_experiment(options: Namespace) -> None:
                 on_step=lambda count: progress.advance(task, count),
             )
             for network, (logits, alpha) in zip(group, outcomes, strict=True):
-                learned_alpha = storage.round_for_json(alpha) if activation == "TaLU" else None
+                learned_alpha = round_for_json(alpha) if activation == "TaLU" else None
                 accuracy, auc = _compute_accuracy_and_auc(logits, test.labels)
-                hidden_size, learning_rate, seed = network
-                metrics = (accuracy, auc, learned_alpha)
-                scores.append(Score(split, activation, hidden_size, learning_rate, seed, *metrics))
+                scores.append(Score(split, activation, *network, accuracy, auc, learned_alpha))
 
-    baselines = {
-        split: _compute_percentage(test.labels == 0) for split, (_, test) in splits.items()
-    }
+    baselines = {split: _compute_percentage(splits[split][1].labels == 0) for split in SPLITS}
     duration = not options.drop_duration
     experiment = Experiment(
         name, row_count, input_count, options.steps, duration, machine, baselines, scores
     )
     settings = {"data": name, "steps": options.steps, "duration": duration}
     settings |= {"activations": activations, "networks": networks}
-    storage.save_json(storage.get_result_path(options.output, "bank", settings), asdict(experiment))
+    save_json(get_result_path(options.output, "bank", settings), asdict(experiment))
     progress.console.print(Markdown("\n\n".join(format_experiment(experiment))), soft_wrap=False)
 
 
@@ -109,7 +99,7 @@ def _compute_accuracy_and_auc(logits: Tensor, labels: Tensor) -> tuple[float | N
     if not logits.isfinite().all():
         return None, None
     has_both_classes = labels.min() < labels.max()
-    auc = storage.round_for_json(roc_auc_score(labels, logits)) if has_both_classes else None
+    auc = round_for_json(roc_auc_score(labels, logits)) if has_both_classes else None
     return _compute_percentage((logits > 0) == labels.bool()), auc
 
 

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+from matplotlib.figure import Figure
 
 from ...machine import format_environment
 from ...markdown import escape_markdown, format_markdown_table
-from ..display import compute_sample_std, format_mean_and_std
-from ..figures import open_figure
+from ..display import compute_error_bars, format_mean_and_std
+from ..figures import create_figure, embed_figure
 from .dataset import PAPER_FILE
 from .results import SPLITS, Experiment, Score
 
@@ -52,9 +53,8 @@ def format_experiment(experiment: Experiment) -> Iterator[str]:
 def write_report(experiments: list[Experiment], directory: Path) -> Path:
     blocks = ["# The bank telemarketing paper, reproduced"]
     for number, experiment in enumerate(experiments, 1):
-        plot = directory / f"accuracy-{number}.png"
-        _plot_accuracies(experiment, plot)
-        blocks += [*format_experiment(experiment), f"![Test accuracy]({plot.name})"]
+        figure, path = _plot_accuracies(experiment), directory / f"accuracy-{number}.png"
+        blocks += [*format_experiment(experiment), embed_figure(figure, path, "Test accuracy")]
         blocks.append(f"Run with: {escape_markdown(format_environment(experiment.environment))}.")
     path = directory / "report.md"
     path.write_text("\n\n".join(blocks if experiments else [*blocks, "Not run."]) + "\n", "utf-8")
@@ -71,32 +71,24 @@ def _format_metrics(scores: list[Score]) -> list[str]:
         return ["diverged", "-"]
     aucs = [score.auc for score in scores if score.auc is not None]
     diverged_count = len(scores) - len(accuracies)
-    return [
-        format_mean_and_std(accuracies)
-        + (f" ({diverged_count} diverged)" if diverged_count else ""),
-        format_mean_and_std(aucs, 3) if aucs else "-",
-    ]
+    suffix = f" ({diverged_count} diverged)" if diverged_count else ""
+    return [format_mean_and_std(accuracies) + suffix, format_mean_and_std(aucs, 3) if aucs else "-"]
 
 
-def _plot_accuracies(experiment: Experiment, path: Path) -> None:
+def _plot_accuracies(experiment: Experiment) -> Figure:
     learning_rates = dict.fromkeys(score.learning_rate for score in experiment.scores)
     views = [(learning_rate, split) for learning_rate in learning_rates for split in SPLITS]
-    cells = experiment.group_cells()
-    with open_figure(path, len(views), size=(4.5, 3)) as axes:
-        for panel, (learning_rate, split) in zip(axes, views, strict=True):
-            lines: dict[str, dict[int, list[float]]] = defaultdict(dict)
-            for (activation, hidden_size, cell_learning_rate), splits in cells.items():
-                accuracies = _get_accuracies(splits[split])
-                if cell_learning_rate == learning_rate and accuracies:
-                    lines[MODELS[activation]][hidden_size] = accuracies
-            for model, points in lines.items():
-                means = list(map(fmean, points.values()))
-                errors = list(map(compute_sample_std, points.values()))
-                panel.errorbar(list(points), means, errors, marker=".", capsize=3, label=model)
-            panel.axhline(experiment.baselines[split], color="grey", ls=":", label='Always "no"')
-            panel.set(
-                title=f"{split}, learning rate {learning_rate}",
-                xlabel="Hidden units",
-                ylabel="Accuracy (%)",
-            )
-        axes[0].legend(fontsize="small")
+    figure = create_figure(len(views), size=(4.5, 3))
+    for panel, (learning_rate, split) in zip(figure.axes, views, strict=True):
+        lines: dict[str, dict[int, list[float]]] = defaultdict(dict)
+        for (activation, hidden_size, rate), splits in experiment.group_cells().items():
+            if rate == learning_rate and (accuracies := _get_accuracies(splits[split])):
+                lines[MODELS[activation]][hidden_size] = accuracies
+        for model, points in lines.items():
+            means, errors = compute_error_bars(points.values())
+            panel.errorbar(list(points), means, errors, marker=".", capsize=3, label=model)
+        panel.axhline(experiment.baselines[split], color="grey", ls=":", label='Always "no"')
+        title = f"{split}, learning rate {learning_rate}"
+        panel.set(title=title, xlabel="Hidden units", ylabel="Accuracy (%)")
+    figure.axes[0].legend(fontsize="small")
+    return figure

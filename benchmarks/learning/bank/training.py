@@ -1,6 +1,7 @@
 """Full-batch gradient descent on many one-hidden-layer networks at once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -53,13 +54,9 @@ def split_rows(clients: Clients, split: str) -> tuple[Rows, Rows]:
 
 def make_initial_weights(network: Network, input_count: int) -> tuple[Tensor, Tensor]:
     """Glorot-uniform weights of the hidden and the output layer."""
-    generator = torch.Generator().manual_seed(network.seed)
-    return (
-        torch.nn.init.xavier_uniform_(
-            torch.empty(network.hidden_size, input_count), generator=generator
-        ),
-        torch.nn.init.xavier_uniform_(torch.empty(1, network.hidden_size), generator=generator),
-    )
+    generator, size = torch.Generator().manual_seed(network.seed), network.hidden_size
+    initialize = partial(torch.nn.init.xavier_uniform_, generator=generator)
+    return initialize(torch.empty(size, input_count)), initialize(torch.empty(1, size))
 
 
 class _Ensemble:
@@ -68,28 +65,23 @@ class _Ensemble:
     def __init__(
         self, networks: Sequence[Network], activation: str, input_count: int, device: torch.device
     ) -> None:
-        hidden, output = zip(
-            *(make_initial_weights(network, input_count) for network in networks), strict=True
-        )
+        hidden, output = zip(*(make_initial_weights(n, input_count) for n in networks), strict=True)
         self.activation = ACTIVATIONS[activation]
         self.block_mask = torch.block_diag(*map(torch.ones_like, output)).to(device)
         self.hidden = F.pad(torch.cat(hidden), (0, 1)).to(device)  # The last column is the bias.
         self.output = torch.block_diag(*output).to(device)
         self.bias = torch.zeros(len(networks), 1, device=device)
         self.alpha = torch.ones(len(networks), 1, device=device)
-        learning_rate = torch.tensor(
-            [[network.learning_rate] for network in networks], device=device
-        )
-        unit_learning_rates = self._expand_to_units(learning_rate)[:, None]
-        # A learning rate of 0 keeps the output layer block-diagonal.
-        self.parameters_and_rates = [
-            (self.hidden, unit_learning_rates),
-            (self.output, learning_rate * self.block_mask),
-            (self.bias, learning_rate),
-        ]
+        rates = torch.tensor([[network.learning_rate] for network in networks], device=device)
+        # By parameter. A learning rate of 0 keeps the output layer block-diagonal.
+        self.learning_rates = {
+            self.hidden: self._expand_to_units(rates)[:, None],
+            self.output: rates * self.block_mask,
+            self.bias: rates,
+        }
         if activation == "TaLU":
-            self.parameters_and_rates.append((self.alpha, learning_rate))
-        for parameter, _ in self.parameters_and_rates:
+            self.learning_rates[self.alpha] = rates
+        for parameter in self.learning_rates:
             parameter.requires_grad_()
 
     def _expand_to_units(self, per_network: Tensor) -> Tensor:
@@ -104,14 +96,11 @@ class _Ensemble:
     def run_step(self, blocks: Tensor, labels: Tensor, weights: Tensor) -> None:
         logits = self.compute_logits(blocks)
         error = (logits.detach().sigmoid() - labels) * weights  # Cross-entropy's gradient.
-        gradients = torch.autograd.grad(
-            logits, [parameter for parameter, _ in self.parameters_and_rates], error
-        )
+        parameters = list(self.learning_rates)
+        gradients = torch.autograd.grad(logits, parameters, error)
         with torch.no_grad():
-            for (parameter, learning_rate), gradient in zip(
-                self.parameters_and_rates, gradients, strict=True
-            ):
-                parameter.addcmul_(gradient, learning_rate, value=-1)
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.addcmul_(gradient, self.learning_rates[parameter], value=-1)
 
 
 def train_networks(
@@ -131,29 +120,22 @@ def train_networks(
         padded = F.pad(rows, (0, 0, 0, -len(rows) % BLOCK_ROWS))
         return padded.unflatten(0, (-1, BLOCK_ROWS)).mT.contiguous().to(device)
 
-    def train_group(
-        group: Sequence[Network], report_progress: Callable[[int], None]
-    ) -> list[tuple[Tensor, float]]:
-        ensemble = _Ensemble(group, activation, train.inputs.shape[1], device)
-        enabled = graphs and device.type == "cuda"
-        with capture_cuda_graph(
-            lambda: ensemble.run_step(blocks, labels, weights), enabled=enabled
-        ) as step:
-            for _ in range(steps):
-                step()
-                report_progress(len(group))
-        with torch.no_grad():
-            logits = ensemble.compute_logits(test_blocks).transpose(0, 1).flatten(1).cpu()
-        alphas = ensemble.alpha.flatten().tolist()
-        return list(zip(logits[:, : len(test.labels)], alphas, strict=True))
-
     blocks, test_blocks = (
         split_into_blocks(F.pad(rows.inputs, (0, 1), value=1)) for rows in (train, test)
     )
     labels = split_into_blocks(train.labels[:, None])
     weights = split_into_blocks(torch.full((len(train.labels), 1), 1 / len(train.labels)))
-    outcomes = train_group(networks, on_step)
-    if len(networks) > 1 and not all(logits.isfinite().all() for logits, _ in outcomes):
+    ensemble = _Ensemble(networks, activation, train.inputs.shape[1], device)
+    run_step = partial(ensemble.run_step, blocks, labels, weights)
+    with capture_cuda_graph(run_step, enabled=graphs and device.type == "cuda") as replay:
+        for _ in range(steps):
+            replay()
+            on_step(len(networks))
+    with torch.no_grad():
+        logits = ensemble.compute_logits(test_blocks).transpose(0, 1).flatten(1).cpu()
+    logits = logits[:, : len(test.labels)]
+    if len(networks) > 1 and not logits.isfinite().all():
         # 0 times infinity is NaN, so a network that diverges corrupts the others.
-        return [train_group([network], lambda _: None)[0] for network in networks]
-    return outcomes
+        retrain = partial(train_networks, steps=steps, device=device, graphs=graphs)
+        return [retrain([network], activation, train, test)[0] for network in networks]
+    return list(zip(logits, ensemble.alpha.flatten().tolist(), strict=True))

@@ -3,13 +3,13 @@
 import math
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 
 from ... import UserError
 from ...machine import format_environment, get_environment
 from ...options import parse_count, parse_positive_float
-from .. import storage
+from ...storage import load_results
 from ..arguments import add_experiment_arguments, add_image_arguments, choose_precision
 from ..display import create_progress_bar
 from ..images import READERS, Images, load_images
@@ -63,8 +63,7 @@ def run_command(options: Namespace) -> None:
     if not options.report_only:
         _run_sweep(options, ranks)
     if ranks.is_last_to_finish():
-        storage.prepare_directory(options.output)
-        results = storage.load_results(options.output, Result.from_json)
+        results = load_results(options.output, Result.from_json)
         print(f"Report of {len(results)} runs: {write_report(results, options.output)}")
 
 
@@ -82,8 +81,7 @@ def _run_sweep(options: Namespace, ranks: Ranks) -> None:
         for dataset in dict.fromkeys(run.dataset for run in runs)
     }
     runs = [replace(run, data=images[run.dataset].fingerprint) for run in runs]
-    storage.prepare_directory(options.output)
-    saved = {result.settings for result in storage.load_results(options.output, Result.from_json)}
+    saved = {result.settings for result in load_results(options.output, Result.from_json)}
     step_counts = [0 if run in saved else _count_steps(run, images[run.dataset]) for run in runs]
     machine = get_environment(device) | {"ranks": str(ranks.world_size)}
 
@@ -100,32 +98,21 @@ def _run_sweep(options: Namespace, ranks: Ranks) -> None:
                 raise _TimeLimitExceeded
 
         # Indices cover saved runs too, so that the ranks agree on them whenever they start.
-        for index in ranks.claim_indices():
-            if index >= len(runs):
-                break
+        for index in ranks.claim_indices(len(runs)):
             run = runs[index]
             if run in saved:
                 continue
             progress.update(task, completed=sum(step_counts[:index]), description=_format_run(run))
+            data = images[run.dataset]
+            model = build_model(run, data)
             try:
-                result = _train_run(run, images[run.dataset], machine, options.graphs, on_step)
+                epochs = train_model(model, run, data, graphs=options.graphs, on_step=on_step)
             except _TimeLimitExceeded:
                 log(f"Time limit reached at run {index + 1} of {len(runs)}; run again to resume.")
                 break
+            result = Result(run, machine, epochs, get_alphas(model))
             result.save(options.output)
             log(f"[{index + 1}/{len(runs)}] {_format_run(run)}: {_format_outcome(result)}")
-
-
-def _train_run(
-    run: Settings,
-    images: Images,
-    machine: dict[str, str],
-    graphs: bool,
-    on_step: Callable[[], None],
-) -> Result:
-    model = build_model(run, images)
-    epochs = train_model(model, run, images, graphs=graphs, on_step=on_step)
-    return Result(run, machine, epochs, get_alphas(model))
 
 
 def _count_steps(run: Settings, images: Images) -> int:

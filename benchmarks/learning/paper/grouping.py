@@ -1,8 +1,7 @@
 """Sorts results into the report's sections, tables and cells, keeping unlike settings apart."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from . import published
@@ -33,45 +32,40 @@ class Configuration(NamedTuple):
         return ", ".join(str(part) for part in parts if part)
 
 
-@dataclass
-class Table:
+type Cells = dict[tuple[str, float], list[Result]]  # By method and learning rate.
+
+
+class Table(NamedTuple):
     """One network on one data set. The runs of a cell differ in their seed alone."""
 
     number: int
-    title: str
     data: str
-    cells: dict[tuple[str, float], list[Result]] = field(default_factory=dict)
+    cells: Cells
 
-    def get_finite_cells(self) -> Iterator[tuple[str, float, list[Result]]]:
-        """Method, learning rate and the runs that did not diverge, for each cell that has any."""
-        for (method, learning_rate), results in self.cells.items():
-            if finished := [result for result in results if not result.diverged]:
-                yield method, learning_rate, finished
+    @property
+    def title(self) -> str:
+        return published.TABLE_TITLES[self.number]
+
+    def get_finite_cells(self) -> Cells:
+        """The runs that did not diverge, for each cell that has any."""
+        finite = {key: [r for r in runs if not r.diverged] for key, runs in self.cells.items()}
+        return {key: runs for key, runs in finite.items() if runs}
 
 
-def format_title(dataset: str, network: str) -> str:
-    return f"{network} CNN on {'MNIST' if dataset == 'mnist' else 'CIFAR-10'}"
-
-
-def group_sections(results: Iterable[Result]) -> dict[Configuration, list[Table]]:
+def group_sections(
+    results: Iterable[Result], learning_rates: Container[float]
+) -> dict[Configuration, list[Table]]:
     """Runs without BatchNorm join every section that differs only in its use of BatchNorm."""
-    by_configuration = defaultdict(list)
+    groups = defaultdict(list)
     for result in results:
-        by_configuration[_get_configuration(result)].append(result)
-    shared = {
-        configuration._replace(norm=None)
-        for configuration in by_configuration
-        if configuration.norm
-    }
-    grouped = {
-        configuration: members + by_configuration.get(configuration._replace(norm=None), [])
-        if configuration.norm
-        else members
-        for configuration, members in by_configuration.items()
-        if configuration not in shared
-    }
-    order = sorted(grouped, key=lambda key: (-key.epochs, -len(grouped[key]), str(key)))
-    return {configuration: _group_tables(grouped[configuration]) for configuration in order}
+        if result.settings.learning_rate in learning_rates:
+            groups[_get_configuration(result)].append(result)
+    shared_keys = {key: key._replace(norm=None) for key in groups if key.norm}
+    for key, shared_key in shared_keys.items():
+        groups[key] += groups[shared_key]
+    keys = groups.keys() - shared_keys.values()
+    order = sorted(keys, key=lambda key: (-key.epochs, -len(groups[key]), str(key)))
+    return {key: _group_tables(groups[key]) for key in order}
 
 
 def _get_configuration(result: Result) -> Configuration:
@@ -87,19 +81,12 @@ def _get_configuration(result: Result) -> Configuration:
 def _group_tables(results: list[Result]) -> list[Table]:
     def get_sort_key(result: Result) -> tuple[float, ...]:
         run = result.settings
-        return (
-            published.get_table_number(run),
-            published.METHODS.index(run.method),
-            run.learning_rate,
-            run.seed,
-        )
+        row_index = published.METHODS.index(run.method)
+        return published.get_table_number(run), row_index, run.learning_rate, run.seed
 
-    tables: dict[tuple[int, str], Table] = {}
+    tables: dict[tuple[int, str], Cells] = defaultdict(dict)
     for result in sorted(results, key=get_sort_key):
         run = result.settings
-        empty = Table(
-            published.get_table_number(run), format_title(run.dataset, run.network), run.data
-        )
-        table = tables.setdefault((empty.number, run.data), empty)
-        table.cells.setdefault((run.method, run.learning_rate), []).append(result)
-    return list(tables.values())
+        cells = tables[published.get_table_number(run), run.data]
+        cells.setdefault((run.method, run.learning_rate), []).append(result)
+    return [Table(number, data, cells) for (number, data), cells in tables.items()]

@@ -14,6 +14,10 @@ TABLE_NUMBERS = {
     ("cifar10", "residual"): 5,
     ("mnist", "residual"): 6,
 }
+TABLE_TITLES = {
+    number: f"{network} CNN on {'MNIST' if dataset == 'mnist' else 'CIFAR-10'}"
+    for (dataset, network), number in TABLE_NUMBERS.items()
+}
 
 
 class Cell(NamedTuple):

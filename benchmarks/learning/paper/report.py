@@ -9,8 +9,10 @@ from pathlib import Path
 from ...machine import format_environment
 from ...markdown import escape_markdown, format_markdown_table
 from ..display import format_mean_and_std
+from ..figures import embed_figure
+from ..settings import ACTIVATIONS
 from . import plots, published
-from .grouping import Configuration, Table, format_title, group_sections
+from .grouping import Configuration, Table, group_sections
 from .results import Result
 
 MEASURED_COLUMNS = ("Train", "Test", "Seeds", "Seconds per epoch")
@@ -21,14 +23,7 @@ median and include the test pass. The paper's figures (arXiv 2305.04402) are one
 
 
 def write_report(results: list[Result], directory: Path) -> Path:
-    curves = [
-        result
-        for result in results
-        if result.settings.learning_rate == published.CURVE_LEARNING_RATE
-    ]
-    tables = group_sections(
-        result for result in results if result.settings.learning_rate in published.LEARNING_RATES
-    )
+    tables = group_sections(results, published.LEARNING_RATES)
     machines = sorted({format_environment(result.environment) for result in results})
     blocks = [
         "# The TaLU paper, reproduced",
@@ -39,7 +34,7 @@ def write_report(results: list[Result], directory: Path) -> Path:
     ]
     for number, (configuration, section) in enumerate(tables.items(), 1):
         blocks += [f"## {configuration}", *_format_section(section, directory, number)]
-    blocks += ["## Figures 3 and 4", *_format_curves(curves, directory)]
+    blocks += ["## Figures 3 and 4", *_format_curves(results, directory)]
     path = directory / "report.md"
     path.write_text("\n\n".join(filter(None, blocks)) + "\n", encoding="utf-8")
     return path
@@ -53,7 +48,7 @@ def _format_agreement(tables: dict[Configuration, list[Table]]) -> str:
         for table in section:
             for (method, learning_rate), results in table.cells.items():
                 paper = published.get_cell(table.number, method, learning_rate)
-                tests = [run.epochs[-1].test_accuracy for run in results if not run.diverged]
+                tests = [run.test_accuracy for run in results if not run.diverged]
                 agrees.append((2 * len(tests) < len(results)) == (paper.train is None))
                 if tests and paper.train is not None and configuration.epochs == published.EPOCHS:
                     gaps.append(abs(statistics.fmean(tests) - paper.test))
@@ -64,12 +59,11 @@ def _format_agreement(tables: dict[Configuration, list[Table]]) -> str:
 
 
 def _format_section(tables: list[Table], directory: Path, number: int) -> Iterator[str]:
-    finite_tables = [table for table in tables if any(table.get_finite_cells())]
-    if finite_tables:
-        path = plots.plot_accuracies(finite_tables, directory / f"accuracy-{number}.png")
-        yield _format_image(path, "Test accuracy beside the paper's")
-    for (dataset, network), table_number in published.TABLE_NUMBERS.items():
-        yield f"### Table {table_number}: {format_title(dataset, network)}"
+    if finite_tables := [table for table in tables if table.get_finite_cells()]:
+        figure, caption = plots.plot_accuracies(finite_tables), "Test accuracy beside the paper's"
+        yield embed_figure(figure, directory / f"accuracy-{number}.png", caption)
+    for table_number, title in published.TABLE_TITLES.items():
+        yield f"### Table {table_number}: {title}"
         matching = [table for table in tables if table.number == table_number]
         for table in matching:
             yield f"Data: {escape_markdown(table.data)}."
@@ -77,23 +71,17 @@ def _format_section(tables: list[Table], directory: Path, number: int) -> Iterat
         if not matching:
             yield "Not run."
 
-    learned = {
-        f"Table {table.number}, {method}, learning rate {learning_rate}": list(
-            zip(*(run.alphas for run in runs), strict=True)
-        )
-        for table in tables
-        for method, learning_rate, runs in table.get_finite_cells()
-        if runs[0].alphas
-    }
+    learned = {}
+    for table in tables:
+        for (method, learning_rate), runs in table.get_finite_cells().items():
+            if layers := list(zip(*(run.alphas for run in runs), strict=True)):
+                learned[f"Table {table.number}, {method}, learning rate {learning_rate}"] = layers
     if learned:
         yield "### Learned alphas"
-        rows = [
-            [name, ", ".join(map(format_mean_and_std, layers))] for name, layers in learned.items()
-        ]
+        rows = [[name, ", ".join(map(format_mean_and_std, learned[name]))] for name in learned]
         yield format_markdown_table(["Run", "From the first layer to the last"], rows)
-        yield _format_image(
-            plots.plot_alphas(learned, directory / f"alphas-{number}.png"), "Learned alphas"
-        )
+        figure = plots.plot_alphas(learned)
+        yield embed_figure(figure, directory / f"alphas-{number}.png", "Learned alphas")
 
 
 def _format_comparison(table: Table) -> str:
@@ -117,7 +105,7 @@ def _format_measured(results: list[Result]) -> list[str]:
     diverged_count = len(results) - len(finished)
     return [
         format_mean_and_std([result.epochs[-1].train_accuracy for result in finished]),
-        format_mean_and_std([result.epochs[-1].test_accuracy for result in finished]),
+        format_mean_and_std([result.test_accuracy for result in finished]),
         f"{len(results)} ({diverged_count} diverged)" if diverged_count else str(len(results)),
         _format_seconds_per_epoch(finished),
     ]
@@ -134,32 +122,21 @@ def _format_seconds_per_epoch(results: list[Result]) -> str:
 
 
 def _format_curves(results: list[Result], directory: Path) -> Iterator[str]:
-    curve_tables = [
-        (configuration, table)
-        for configuration, tables in group_sections(results).items()
-        for table in tables
-    ]
-    for number, (configuration, table) in enumerate(curve_tables, 1):
+    learning_rate = published.CURVE_LEARNING_RATE
+    sections = group_sections(results, [learning_rate])
+    tables = [(key, table) for key, section in sections.items() for table in section]
+    for number, (configuration, table) in enumerate(tables, 1):
         yield (
-            f"The {table.title} at learning rate {published.CURVE_LEARNING_RATE}: "
+            f"The {table.title} at learning rate {learning_rate}: "
             f"{configuration}. Data: {escape_markdown(table.data)}."
         )
         rows = [
-            [
-                method,
-                *_format_measured(table.cells.get((method, published.CURVE_LEARNING_RATE), [])),
-            ]
-            for method in published.METHODS
-            if not method.endswith("+BN")
+            [method, *_format_measured(table.cells.get((method, learning_rate), []))]
+            for method in ACTIVATIONS
         ]
         yield format_markdown_table(["Method", *MEASURED_COLUMNS], rows)
-        if any(table.get_finite_cells()):
-            yield _format_image(
-                plots.plot_curves(table, directory / f"curves-{number}.png"), "Learning curves"
-            )
-    if not curve_tables:
+        if table.get_finite_cells():
+            figure = plots.plot_curves(table)
+            yield embed_figure(figure, directory / f"curves-{number}.png", "Learning curves")
+    if not tables:
         yield "Not run."
-
-
-def _format_image(path: Path, caption: str) -> str:
-    return f"![{caption}]({path.name})"

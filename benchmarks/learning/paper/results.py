@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from .. import storage
+from ...storage import get_result_path, round_for_json, save_json
 from ..loop import Epoch
 from ..settings import Settings
 
@@ -20,22 +20,22 @@ class Result:
     def diverged(self) -> bool:
         return self.epochs[-1].diverged
 
+    @property
+    def test_accuracy(self) -> float:
+        return self.epochs[-1].test_accuracy
+
     def save(self, directory: Path) -> None:
-        settings = self.settings
-        label = f"{settings.dataset}-{settings.network}-{settings.method}-{settings.learning_rate}"
-        storage.save_json(
-            storage.get_result_path(directory, f"{label}-seed{settings.seed}", settings.to_json()),
-            {
-                "settings": settings.to_json(),
-                "environment": self.environment,
-                "exploded": self.diverged,
-                "alphas": [storage.round_for_json(alpha) for alpha in self.alphas],
-                "epochs": {
-                    name: [storage.round_for_json(getattr(epoch, name)) for epoch in self.epochs]
-                    for name in Epoch._fields
-                },
-            },
-        )
+        run = self.settings
+        label = f"{run.dataset}-{run.network}-{run.method}-{run.learning_rate}-seed{run.seed}"
+        columns = zip(Epoch._fields, *self.epochs, strict=True)
+        fields = {
+            "settings": run.to_json(),
+            "environment": self.environment,
+            "exploded": self.diverged,
+            "alphas": list(map(round_for_json, self.alphas)),
+            "epochs": {name: list(map(round_for_json, values)) for name, *values in columns},
+        }
+        save_json(get_result_path(directory, label, run.to_json()), fields)
 
     @classmethod
     def from_json(cls, saved: Any) -> Self:
