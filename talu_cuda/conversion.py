@@ -12,7 +12,6 @@ from ._conversion.model_index import ModelIndex
 from ._conversion.plan import Plan
 from ._conversion.registration import register_activations
 from ._conversion.selection import Selection
-from ._conversion.subclass import change_classes
 from ._model_checks import require_module, require_unwrapped
 from ._ops.checks import is_number
 from .modules import TaLU
@@ -89,8 +88,7 @@ def convert(
             stacklevel=2,
         )
 
-    change_classes(plan.subclasses, index.paths)
-    register_activations(index, acts)
+    register_activations(index, acts, plan.subclasses)
     return next((act for target, act in acts.items() if target.replaced_module is model), model)
 
 

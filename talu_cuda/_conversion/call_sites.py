@@ -25,6 +25,8 @@ from .activations import (
 _CHILD_ITERATORS = frozenset({"children", "named_children", "_modules"})
 _CANDIDATE_NAMES = frozenset({*ACTIVATIONS_BY_NAME, *(cls.__name__ for cls in FUNCTION_NAMES)})
 
+type Arguments = dict[str, ast.expr]  # By parameter name. "*" stands for any that are unpacked.
+
 
 class CallSite(NamedTuple):
     """A call that can become ``self.<name>(input)``."""
@@ -33,7 +35,7 @@ class CallSite(NamedTuple):
     module_class: ModuleClass
     method: Method
     node: ast.Call
-    arguments: dict[str, ast.expr]
+    arguments: Arguments
     inplace: bool | ast.expr
 
     @property
@@ -96,20 +98,18 @@ class ParsedFunction:
                 return None if path is None else (*path, mangle_name(name, self.function))
         return None
 
-    def identify_call(self, node: ast.AST) -> tuple[Activation, list[ast.expr]] | None:
-        """Return the activation that ``node`` calls, and the positional arguments of the call."""
-        if not isinstance(node, ast.Call):
-            return None
-        if activation := identify_activation(self.resolve(node.func)):
-            return activation, node.args
-        match node.func:
-            case ast.Call(constructor) if type(cls := self.resolve(constructor)) is type:
-                if cls in FUNCTION_NAMES:  # nn.ReLU()(x)
-                    return Activation(cls, inplace=False), node.args
-            case ast.Attribute(receiver, name) if name in ACTIVATIONS_BY_NAME:
-                is_tensor_method = hasattr(Tensor, name) and not (node.args or node.keywords)
-                if is_tensor_method and getattr(receiver, "id", None) != "self":
-                    return ACTIVATIONS_BY_NAME[name], [receiver]
+    def identify_call(self, node: ast.AST) -> tuple[Activation, Arguments] | None:
+        """Return the activation that ``node`` calls, and the arguments of the call."""
+        match node:
+            case ast.Call(callee) if activation := identify_activation(self.resolve(callee)):
+                return activation, _name_arguments(node, self.resolve(callee))
+            case ast.Call(ast.Call(constructor) as construction):  # nn.ReLU()(x)
+                if type(cls := self.resolve(constructor)) is type and cls in FUNCTION_NAMES:
+                    arguments = _name_arguments(node, None) | _name_arguments(construction, cls)
+                    return Activation(cls, inplace=False), arguments
+            case ast.Call(ast.Attribute(receiver, name), [], []) if name in ACTIVATIONS_BY_NAME:
+                if hasattr(Tensor, name) and getattr(receiver, "id", None) != "self":
+                    return ACTIVATIONS_BY_NAME[name], {"input": receiver}
         return None
 
 
@@ -144,20 +144,20 @@ class ClassAnalysis:
 
         reached = [inspect.unwrap(method.function) for method in self.methods]
         helpers = [helper for function in reached for helper in _find_helpers(function)]
-        self.skipped += find_helper_calls(helpers, {function.__qualname__ for function in reached})
+        self.method_names = set(map(_get_full_name, reached))
+        self.skipped += find_helper_calls(helpers, self.method_names)
         reason = "forward does not call it as a method of self"
         for function in get_class_functions(cls):
             if function not in reached:
                 self.skipped += _list_calls(function, reason)
 
     def _analyze_method(self, method: Method) -> None:
-        location = f"{method.owner.__name__}.{method.name}"
         try:
             parsed = self.parsed[method] = ParsedFunction(method.function)
         except SourceError as error:
             for cls in _scan_bytecode(inspect.unwrap(method.function)):
                 name = self._allocate_site_name(method, cls)
-                self.skipped.append(SkippedUse(cls, location, str(error), name))
+                self.skipped.append(SkippedUse(cls, method.location, str(error), name))
             return
         references = self._references[method] = []
         # The nodes whose values are called, compared or indexed, not passed on.
@@ -171,7 +171,7 @@ class ClassAnalysis:
         for node in parsed.nodes:
             if isinstance(node, ast.Call):
                 if call := parsed.identify_call(node):
-                    self._add_site(method, node, *call, location)
+                    self._add_site(method, node, *call)
                 elif (path := parsed.get_attribute_path(node.func)) and (
                     len(node.args) != 1 or node.keywords
                 ):
@@ -185,30 +185,24 @@ class ClassAnalysis:
                     self.iterated_paths.add(path[:-1])
             elif node not in consumed and (activation := identify_activation(parsed.resolve(node))):
                 reason = "the function is assigned or passed on, not called"
-                self.skipped.append(SkippedUse(activation.module_class, location, reason))
+                self.skipped.append(SkippedUse(activation.module_class, method.location, reason))
 
     def _add_site(
-        self,
-        method: Method,
-        node: ast.Call,
-        activation: Activation,
-        arguments: list[ast.expr],
-        location: str,
+        self, method: Method, node: ast.Call, activation: Activation, arguments: Arguments
     ) -> None:
         parsed, cls = self.parsed[method], activation.module_class
         name = self._allocate_site_name(method, cls)
-        bound = _bind_arguments(parsed, node, arguments)
-        if bound is None:
+        if "input" not in arguments or arguments.keys() & {"out", "*"}:
             reason = f"the call on line {node.lineno} has *args, **kwargs, out= or no input"
         elif parsed.assignment_counts[parsed.self_name or ""] != 1:
             reason = "the method has no parameter for self, or assigns that name again"
         else:
-            flag = bound.get("inplace", ast.Constant(activation.inplace))
+            flag = arguments.get("inplace", ast.Constant(activation.inplace))
             inplace = bool(flag.value) if isinstance(flag, ast.Constant) else flag
-            self.sites.append(CallSite(name, cls, method, node, bound, inplace))
+            self.sites.append(CallSite(name, cls, method, node, arguments, inplace))
             self._references[method].append(name)
             return
-        self.skipped.append(SkippedUse(cls, location, reason, name))
+        self.skipped.append(SkippedUse(cls, method.location, reason, name))
 
     def _allocate_site_name(self, method: Method, cls: ModuleClass) -> str:
         prefix = f"{method.name.strip('_')}_{FUNCTION_NAMES[cls]}"
@@ -228,35 +222,26 @@ def find_helper_calls(values: Iterable[Any], excluded_names: set[str]) -> list[S
     visited, skipped = set(), []
     pending = [function for value in values if (function := _get_user_function(value))]
     for function in pending:
-        if function not in visited and function.__qualname__ not in excluded_names:
+        if function not in visited and _get_full_name(function) not in excluded_names:
             visited.add(function)
             skipped += _list_calls(function, "it is not a method, so it has no module for alpha")
             pending += _find_helpers(function)
     return skipped
 
 
-def _bind_arguments(
-    parsed: ParsedFunction, node: ast.Call, arguments: list[ast.expr]
-) -> dict[str, ast.expr] | None:
-    """Return a call's arguments by parameter name, or None if only a run could tell them."""
-    bound = _name_arguments(parsed.resolve(node.func), arguments, node.keywords, "input")
-    if isinstance(node.func, ast.Call):
-        constructor = parsed.resolve(node.func.func)
-        bound |= _name_arguments(constructor, node.func.args, node.func.keywords)
-    return bound if "input" in bound and bound.keys().isdisjoint({"out", "*"}) else None
-
-
-def _name_arguments(
-    callee: Any, arguments: list[ast.expr], keywords: list[ast.keyword], *default_names: str
-) -> dict[str, ast.expr]:
+def _name_arguments(call: ast.Call, callee: Any) -> Arguments:
     # Only the classes and the Python functions have an `inplace` parameter.
     has_signature = isinstance(callee, FunctionType | type)
-    names = inspect.signature(callee).parameters if has_signature else default_names
-    bound = dict(zip(names, arguments, strict=False))
-    for argument in arguments:
+    names = inspect.signature(callee).parameters if has_signature else ["input"]
+    arguments = dict(zip(names, call.args, strict=False))
+    for argument in call.args:
         if isinstance(argument, ast.Starred):
-            bound["*"] = argument
-    return bound | {keyword.arg or "*": keyword.value for keyword in keywords}
+            arguments["*"] = argument
+    return arguments | {keyword.arg or "*": keyword.value for keyword in call.keywords}
+
+
+def _get_full_name(function: FunctionType) -> str:
+    return f"{function.__module__}.{function.__qualname__}"
 
 
 def _list_calls(function: FunctionType, reason: str) -> list[SkippedUse]:

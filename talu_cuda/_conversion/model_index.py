@@ -1,6 +1,7 @@
 """A model's module tree, with each module's children in the order in which they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from torch import nn
@@ -30,7 +31,7 @@ class ModelIndex:
                 if child is not None:
                     self.slots[child].append(Slot(parent, name))
         self.slots[model] = []  # A child may refer back to the root.
-        self._analyses: dict[type, ClassAnalysis] = {}
+        self._analyze_class = cache(ClassAnalysis)
         self._nearest: dict[tuple[nn.Module, Predicate], dict[str, list[nn.Module]]] = {}
 
     def describe_module(self, module: nn.Module) -> str:
@@ -39,23 +40,18 @@ class ModelIndex:
 
     def get_names(self, slots: list[Slot], visited: tuple[nn.Module, ...] = ()) -> list[str]:
         """Return every qualified name of ``slots``. The root has no slot, and the name ``""``."""
-        return (
-            [
-                f"{prefix}.{name}".removeprefix(".")
-                for parent, name in slots
-                if parent not in visited
-                for prefix in self.get_names(self.slots[parent], (*visited, parent))
-            ]
-            if slots
-            else [""]
-        )
+        if not slots:
+            return [""]
+        return [
+            f"{prefix}.{name}".removeprefix(".")
+            for parent, name in slots
+            if parent not in visited
+            for prefix in self.get_names(self.slots[parent], (*visited, parent))
+        ]
 
     def get_analysis(self, module: nn.Module) -> ClassAnalysis:
         """Return the analysis of ``module``'s class as it was before any conversion."""
-        cls = get_origin(type(module))[0]
-        if cls not in self._analyses:
-            self._analyses[cls] = ClassAnalysis(cls)
-        return self._analyses[cls]
+        return self._analyze_class(get_origin(type(module))[0])
 
     def find_nearest(self, slot: Slot, predicate: Predicate) -> list[nn.Module]:
         """Return the nearest module that satisfies ``predicate``, for each use of ``slot``.
@@ -75,31 +71,22 @@ class ModelIndex:
     ) -> dict[str, list[nn.Module]]:
         """Return `find_nearest` within ``parent`` for all of its children, in one pass."""
         matches: dict[str, list[nn.Module]] = {}
-        nearest = self._find_first([parent], predicate, 1, set())
+        nearest = next(filter(predicate, self._walk_modules(parent, 1, set())), None)
         for name, child in self._get_child_order(parent):
             if nearest is not None:
                 matches.setdefault(name, []).append(nearest)
-            last = self._find_first([child], predicate, -1, {parent})
-            nearest = nearest if last is None else last
+            nearest = next(filter(predicate, self._walk_modules(child, -1, {parent})), nearest)
         return matches
 
-    def _find_first(
-        self,
-        modules: list[nn.Module | None],
-        predicate: Predicate,
-        step: int,
-        visited: set[nn.Module],
-    ) -> nn.Module | None:
-        """Search ``modules`` and their descendants, from the end if ``step`` is -1."""
-        for module in modules[::step]:
-            if module is not None and module not in visited:
-                visited.add(module)
-                if predicate(module):
-                    return module
-                children = [child for _, child in self._get_child_order(module)]
-                if (match := self._find_first(children, predicate, step, visited)) is not None:
-                    return match
-        return None
+    def _walk_modules(
+        self, module: nn.Module | None, step: int, visited: set[nn.Module]
+    ) -> Iterator[nn.Module]:
+        """Yield ``module``, then its descendants, which start from the end if ``step`` is -1."""
+        if module is not None and module not in visited:
+            visited.add(module)
+            yield module
+            for _, child in self._get_child_order(module)[::step]:
+                yield from self._walk_modules(child, step, visited)
 
     def _get_child_order(self, parent: nn.Module) -> list[tuple[str, nn.Module | None]]:
         """Return the attribute names with their modules: in source order, else as registered."""

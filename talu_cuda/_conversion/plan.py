@@ -25,12 +25,12 @@ from .activations import (
 from .call_sites import CallSite, SkippedUse, find_helper_calls
 from .matching import evaluate_call
 from .model_index import ModelIndex, Slot
+from .references import iterate_items
 from .selection import Selection
 from .subclass import get_converted_class, get_origin
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _CLAMPS = (nn.ReLU, nn.ReLU6)
-MAX_CONTAINER_DEPTH = 3
 
 
 @dataclass(eq=False)
@@ -85,7 +85,7 @@ class Plan:
         self._remaining: dict[_Remaining, list[str]] = {}  # The name of each occurrence.
         # fuse, accelerate and torch.compile store wrappers of these methods in attributes.
         analyses = set(map(index.get_analysis, index.paths))
-        self._method_names = {m.function.__qualname__ for each in analyses for m in each.methods}
+        self._method_names = {name for each in analyses for name in each.method_names}
         self._visited: set[nn.Module] = set()
         self._visit_module(next(iter(index.paths)))
         selection.require_matches()
@@ -157,10 +157,8 @@ class Plan:
         self._add_call_targets(module, requested)
         for site in sites:
             if not self._is_requested(site.module_class):
-                location = f"{site.method.owner.__name__}.{site.method.name}"
-                self._add_remaining_call(
-                    module, SkippedUse(site.module_class, location, "", site.name)
-                )
+                use = SkippedUse(site.module_class, site.method.location, "", site.name)
+                self._add_remaining_call(module, use)
         for use in [*analysis.skipped, *self._visit_attributes(module)]:
             self._add_remaining_call(module, use)
 
@@ -218,7 +216,7 @@ class Plan:
                     self._check_new_children(module)
                     self.targets.append(Target(slots, value, cls, activation.inplace))
                 continue
-            for item in _iterate_items(value, MAX_CONTAINER_DEPTH):
+            for item in iterate_items(value):
                 if isinstance(item, nn.Module) and item in self._index.paths:
                     continue
                 if activation := identify_activation(item):
@@ -300,11 +298,3 @@ class Plan:
     def _make_error(self, module: nn.Module, cause: str) -> ValueError:
         description = self._index.describe_module(module)
         return ValueError(f"convert: functional=True cannot convert {description}: {cause}")
-
-
-def _iterate_items(value: Any, depth: int) -> Iterator[Any]:
-    if type(value) not in (list, tuple, dict):
-        yield value
-    elif depth:
-        for item in value.values() if type(value) is dict else value:
-            yield from _iterate_items(item, depth - 1)

@@ -9,9 +9,8 @@ resolution order, so ``super()`` reaches the converted methods too:
 
 import ast
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from functools import partial
-from types import MethodType
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -21,10 +20,10 @@ from .._fusion.decorators import replace_unwrapped
 from .._fusion.source import Method, SourceError, compile_function
 from .call_sites import CallSite, ClassAnalysis, ParsedFunction
 from .metaclass import REDUCE_VALUE, make_subclass
+from .references import update_references
 from .reload_guard import GUARD, ReloadGuard, get_codes
 
 _HELPER = "_talu_call_activation"
-_FUNCTIONS = "_talu_functions"  # The class attribute that holds each method, by `_get_key`.
 
 _classes: WeakValueDictionary[object, type] = WeakValueDictionary()
 
@@ -72,59 +71,43 @@ def get_origin(cls: type) -> tuple[type, tuple[str, ...], tuple[str, ...]]:
     return vars(cls)[REDUCE_VALUE][1] if REDUCE_VALUE in vars(cls) else (cls, (), ())
 
 
-def change_classes(subclasses: Mapping[nn.Module, type], modules: Iterable[nn.Module]) -> None:
-    """Give each key of ``subclasses`` its class, and rebind its methods that ``modules`` store."""
-    # A stored bound method, such as the forward that accelerate wraps, would stay unconverted.
-    for module in modules:
-        attributes = vars(module)
-        for name, value in attributes.items():
-            owner = value.__self__ if isinstance(value, MethodType) else None
-            if isinstance(owner, nn.Module) and owner in subclasses:
-                method_name = getattr(value, "__name__", "")
-                if value.__func__ is getattr(type(owner), method_name, None):
-                    attributes[name] = MethodType(getattr(subclasses[owner], method_name), owner)
-    for module, subclass in subclasses.items():
-        module.__class__ = subclass
-
-
 def _compile_methods(
     cls: type, analysis: ClassAnalysis, sites: list[CallSite]
 ) -> dict[type, dict[str, Any]]:
     """Return the overriding methods for each class in the method resolution order."""
     for site in sites:
         _rewrite_site(site, analysis.parsed[site.method])
+    aliases = {method: _make_alias(cls, method) for method in analysis.methods}
     changed = {site.method for site in sites}
-    aliases: dict[str, Method] = {}
     for method, parsed in analysis.parsed.items():
-        if called := _rewrite_explicit_base_calls(parsed, analysis.methods):
-            aliases |= called
+        if parsed.self_name and _rewrite_base_references(parsed, aliases):
             changed.add(method)
 
-    functions: dict[Method, Any] = {method: method.function for method in analysis.methods}
-    namespaces: dict[type, dict[str, Any]] = {cls: {}}
+    namespaces = {cls: {alias: method.function for method, alias in aliases.items()}}
     for method in changed:
-        parsed = analysis.parsed[method]
-        guard = ReloadGuard(method.function, partial(_reload_method, _get_key(method)))
+        parsed, alias = analysis.parsed[method], aliases[method]
+        guard = ReloadGuard(method.function, partial(_reload_method, alias))
         guard.insert_into(parsed)
         constants = {_HELPER: _call_activation, GUARD: guard}
         compiled = compile_function(parsed.tree, parsed.function, constants)
-        functions[method] = replace_unwrapped(method.function, compiled)
+        function = namespaces[cls][alias] = replace_unwrapped(method.function, compiled)
         for owner in cls.__mro__:
             for name, value in vars(owner).items():
                 if value is method.function:
-                    namespaces.setdefault(owner, {})[name] = functions[method]
-    namespaces[cls] |= {alias: functions[method] for alias, method in aliases.items()}
-    namespaces[cls][_FUNCTIONS] = {_get_key(each): functions[each] for each in functions}
+                    namespaces.setdefault(owner, {})[name] = function
     return namespaces
 
 
-def _get_key(method: Method) -> str:
-    return f"{method.owner.__module__}.{method.owner.__qualname__}.{method.name}"
+def _make_alias(cls: type, method: Method) -> str:
+    """Return the attribute of the converted ``cls`` that holds ``method``, even if overridden."""
+    name = method.owner.__name__
+    index = [base for base in cls.__mro__ if base.__name__ == name].index(method.owner)
+    return f"_talu_{name}_{index}_{method.name}"
 
 
-def _reload_method(key: str, module: nn.Module) -> Callable[..., Any]:
-    """Convert the edited class of ``module``, and return the method that has ``key``."""
-    old = next(cls for cls in type(module).__mro__ if _FUNCTIONS in vars(cls))
+def _reload_method(alias: str, module: nn.Module) -> Callable[..., Any]:
+    """Convert the edited class of ``module``, and return the method that has ``alias``."""
+    old = next(cls for cls in type(module).__mro__ if REDUCE_VALUE in vars(cls))
     cls, *names = get_origin(old)
     # A full reload defines a new class, and moves only the direct instances of `cls` to it.
     latest: Any = sys.modules.get(cls.__module__)
@@ -132,8 +115,9 @@ def _reload_method(key: str, module: nn.Module) -> Callable[..., Any]:
         latest = getattr(latest, name, None)
     converted = get_converted_class(latest if isinstance(latest, type) else cls, *names)
     if type(module) is old:
-        change_classes({module: converted}, [module])
-    return vars(converted)[_FUNCTIONS][key]
+        update_references(module, {}, {module: converted})
+        module.__class__ = converted
+    return vars(converted)[alias]
 
 
 def _rewrite_site(site: CallSite, parsed: ParsedFunction) -> None:
@@ -143,20 +127,22 @@ def _rewrite_site(site: CallSite, parsed: ParsedFunction) -> None:
         node.func, node.args = ast.Name(_HELPER, ast.Load()), [child, site.input, site.inplace]
 
 
-def _rewrite_explicit_base_calls(
-    parsed: ParsedFunction, methods: list[Method]
-) -> dict[str, Method]:
-    """Turn ``Base.name(self, x)``, which ignores subclasses, into ``self.<alias>(x)``."""
-    aliases = {}
+def _rewrite_base_references(parsed: ParsedFunction, aliases: dict[Method, str]) -> bool:
+    """Point each ``Base.name``, which ignores subclasses, to its alias. Return whether any did."""
+    aliases_by_id = {id(method.function): alias for method, alias in aliases.items()}
+    calls: dict[ast.AST, ast.Call] = {n.func: n for n in parsed.nodes if isinstance(n, ast.Call)}
+    is_changed = False
     for node in parsed.nodes:
-        match node:
-            case ast.Call(callee, [ast.Name(parsed.self_name), *arguments]):
-                for method in methods:
-                    if parsed.resolve(callee) is method.function:
-                        alias = f"_talu_{method.owner.__name__}_{method.name}"
-                        node.func, node.args = _make_self_attribute(parsed, alias, node), arguments
-                        aliases[alias] = method
-    return aliases
+        if (alias := aliases_by_id.get(id(parsed.resolve(node)))) is None:
+            continue
+        match calls.get(node):
+            case ast.Call(_, [ast.Name(parsed.self_name), *arguments]) as call:
+                call.func, call.args = _make_self_attribute(parsed, alias, call), arguments
+                is_changed = True
+            case None if isinstance(node, ast.Attribute):  # As in checkpoint(Base.name, self, x).
+                node.value, node.attr = _make_self_attribute(parsed, "__class__", node), alias
+                is_changed = True
+    return is_changed
 
 
 def _make_self_attribute(parsed: ParsedFunction, name: str, location: ast.AST) -> ast.Attribute:

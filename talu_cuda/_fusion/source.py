@@ -40,6 +40,10 @@ class Method(NamedTuple):
     name: str
     function: FunctionType
 
+    @property
+    def location(self) -> str:
+        return f"{self.owner.__name__}.{self.name}"
+
 
 def parse_function(function: Any) -> ast.FunctionDef:
     """Return a new syntax tree that is verified to compile to ``function``'s bytecode.

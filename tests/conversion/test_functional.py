@@ -2,10 +2,12 @@
 
 import abc
 import gc
+import operator
 import pickle
 import sys
 import traceback
 import weakref
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -117,6 +119,11 @@ class ExplicitChild(Base):
         return Base.forward(self, x) - 1
 
 
+class IndirectChild(Base):
+    def forward(self, x):
+        return operator.call(Base.forward, self, x)
+
+
 class OverridingChild(Base):
     def forward(self, x):
         return self.forward_features(x)
@@ -132,6 +139,7 @@ class OverridingChild(Base):
         (Nested, ["forward_relu_0", "forward_relu_1", "forward_relu_2", "Nested__finish_relu_0"]),
         (Base, ["forward_relu_0", "forward_features_relu_0"]),
         (Child, ["forward_relu_0", "forward_relu_1", "forward_features_relu_0"]),
+        (IndirectChild, ["forward_relu_0", "forward_features_relu_0"]),
         (ExplicitChild, ["forward_relu_0", "forward_features_relu_0"]),
         (OverridingChild, ["forward_features_relu_0"]),
     ],
@@ -176,6 +184,23 @@ def test_method_stored_by_another_module_is_converted():
     model = nn.Sequential(Base())
     model.extract = model[0].forward_features
     convert_and_check(model, lambda model, x: model.extract(x))
+
+
+@pytest.mark.parametrize(
+    "select",
+    [lambda model: model[0].forward_features, lambda model: model[1].forward, lambda m: m[1]],
+    ids=["method", "activation's method", "activation"],
+)
+def test_reference_in_a_collection_or_a_partial_is_converted(select):
+    def run(model, x):
+        functions = model.steps[0], model.table["step"], model.wrapper
+        return torch.stack([function(x) for function in functions])
+
+    model = nn.Sequential(Base(), nn.ReLU())
+    step = select(model)
+    model.steps, model.table = [step], OrderedDict(step=step)
+    model.wrapper = partial(operator.call, step)
+    convert_and_check(model, run)
 
 
 CAPTURES = {

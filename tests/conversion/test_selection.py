@@ -73,6 +73,13 @@ def test_exclude_keeps_a_shared_activation_in_one_parent():
     assert model[2][0] is model[2].steps[0] is act
 
 
+@pytest.mark.parametrize("patterns", [{"exclude": "2"}, {"include": "0"}])
+def test_patterns_select_among_the_names_of_an_activation_in_one_parent(patterns):
+    act = nn.ReLU()
+    model = convert(nn.Sequential(act, nn.Identity(), act), **patterns)
+    assert type(model[0]) is TaLU and model[2] is act
+
+
 def test_shared_parent_is_selected_by_any_of_its_names():
     block = nn.Sequential(nn.ReLU())
     assert list(get_talus(convert(nn.Sequential(block, block), include="1.*"))) == ["0.0"]

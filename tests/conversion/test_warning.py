@@ -160,3 +160,16 @@ def test_similar_names_are_not_calls():
             return x if act is F.relu else self.inner.relu(self.relu(x))
 
     assert list(get_talus(convert(Block(), functional=True))) == ["relu", "inner.relu"]
+
+
+def test_lists_the_call_in_a_base_class_of_the_same_name():
+    library = {"__name__": "library", "F": F, "nn": nn}
+    exec("class Block(nn.Module):\n def forward(self, x): return F.relu(x)", library)
+    original = library["Block"]
+
+    class Block(original):
+        def forward(self, x):
+            return original.forward(self, x)
+
+    Block.forward.__qualname__ = original.forward.__qualname__
+    assert "1 x relu() in Block.forward" in get_warning_lines(Block(), functional=True)[1]
