@@ -6,14 +6,15 @@ Python dominates the time of a small call, so arguments are checked only after a
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.distributed import ProcessGroup
 from torch.fx import Proxy
 
 from . import reference
-from ._ops.chain import ABSENT, BATCH, GROUP, RUNNING, TALU_FIRST, Chain, Norm
+from ._ops.chain import ABSENT, GROUP, TALU_FIRST, Chain, Norm
 from ._ops.chain_checks import (
     ARGUMENT_ERRORS,
     check_forward_backward,
@@ -22,10 +23,8 @@ from ._ops.chain_checks import (
 )
 from ._ops.dispatch import select_backend
 from ._ops.jagged import is_jagged, run_on_jagged
+from ._ops.normalization import bind_batch_norm
 from ._ops.runner import call_pointwise, run_kernels
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 __all__ = [
     "add_talu",
@@ -48,7 +47,7 @@ def talu(input: Tensor, alpha: Tensor | float = 1.0, inplace: bool = False, dim:
     if native is None:
         if is_jagged(input):
             return run_on_jagged(talu, input, alpha, inplace, dim)
-        return _run_reference(talu, reference.talu, input, alpha, inplace, dim)
+        return _run_reference(talu, input, alpha, inplace, dim)
     if not inplace:
         return call_pointwise(native, input, None, ABSENT, alpha, dim)
     if is_dynamo_compiling():
@@ -65,9 +64,7 @@ def forward_backward(
     """
     native = select_backend("forward_backward", input, alpha, (grad_output,))
     if native is None:
-        return _run_reference(
-            forward_backward, reference.forward_backward, input, grad_output, alpha, dim
-        )
+        return _run_reference(forward_backward, input, grad_output, alpha, dim)
     return _call_kernel(
         native.forward_backward, check_forward_backward, (input, grad_output), alpha, dim
     )
@@ -78,7 +75,7 @@ def bias_talu(input: Tensor, bias: Tensor, alpha: Tensor | float = 1.0, dim: int
     output = None if bias is None else run_kernels(input, Chain(alpha, dim, bias))
     if output is not None:
         return output
-    return _run_reference(bias_talu, reference.bias_talu, input, bias, alpha, dim)
+    return _run_reference(bias_talu, input, bias, alpha, dim)
 
 
 def add_talu(input: Tensor, other: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
@@ -86,7 +83,7 @@ def add_talu(input: Tensor, other: Tensor, alpha: Tensor | float = 1.0, dim: int
     output = None if other is None else run_kernels(input, Chain(alpha, dim, None, None, other))
     if output is not None:
         return output
-    return _run_reference(add_talu, reference.add_talu, input, other, alpha, dim)
+    return _run_reference(add_talu, input, other, alpha, dim)
 
 
 def batch_norm_talu(
@@ -102,7 +99,7 @@ def batch_norm_talu(
     alpha: Tensor | float = 1.0,
     residual: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
-    process_group: "ProcessGroup | None" = None,
+    process_group: ProcessGroup | None = None,
 ) -> Tensor:
     """``talu(F.batch_norm(input, ...) + residual, alpha)``.
 
@@ -110,21 +107,14 @@ def batch_norm_talu(
     statistics a cumulative average over that count, and the batch statistics are those of all
     the ranks in ``process_group``.
     """
-    state = (running_mean, running_var, num_batches_tracked, momentum)
-    norm = Norm(
-        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
-    )
+    arguments = running_mean, running_var, weight, bias, training, momentum, eps
+    norm = bind_batch_norm(arguments, num_batches_tracked, process_group)
     output = run_kernels(input, Chain(alpha, 1, None, norm, residual))
     if output is not None:
         return output
+    keywords = {"num_batches_tracked": num_batches_tracked, "process_group": process_group}
     return _run_reference(
-        batch_norm_talu,
-        reference.batch_norm_talu,
-        *(input, running_mean, running_var, weight, bias, training, momentum, eps),
-        alpha=alpha,
-        residual=residual,
-        num_batches_tracked=num_batches_tracked,
-        process_group=process_group,
+        batch_norm_talu, input, *arguments, alpha=alpha, residual=residual, **keywords
     )
 
 
@@ -140,24 +130,16 @@ def talu_batch_norm(
     *,
     alpha: Tensor | float = 1.0,
     num_batches_tracked: Tensor | None = None,
-    process_group: "ProcessGroup | None" = None,
+    process_group: ProcessGroup | None = None,
 ) -> Tensor:
     """``F.batch_norm(talu(input, alpha), ...)``. The arguments are as in `batch_norm_talu`."""
-    state = (running_mean, running_var, num_batches_tracked, momentum)
-    norm = Norm(
-        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
-    )
+    arguments = running_mean, running_var, weight, bias, training, momentum, eps
+    norm = bind_batch_norm(arguments, num_batches_tracked, process_group)
     output = run_kernels(input, Chain(alpha, norm=norm, order=TALU_FIRST))
     if output is not None:
         return output
-    return _run_reference(
-        talu_batch_norm,
-        reference.talu_batch_norm,
-        *(input, running_mean, running_var, weight, bias, training, momentum, eps),
-        alpha=alpha,
-        num_batches_tracked=num_batches_tracked,
-        process_group=process_group,
-    )
+    keywords = {"num_batches_tracked": num_batches_tracked, "process_group": process_group}
+    return _run_reference(talu_batch_norm, input, *arguments, alpha=alpha, **keywords)
 
 
 def group_norm_talu(
@@ -177,16 +159,7 @@ def group_norm_talu(
         norm = Norm(GROUP, weight, bias, eps, group_count=num_groups)
         if (output := run_kernels(input, Chain(alpha, 1, None, norm))) is not None:
             return output
-    return _run_reference(
-        group_norm_talu,
-        reference.group_norm_talu,
-        input,
-        num_groups,
-        weight,
-        bias,
-        eps,
-        alpha=alpha,
-    )
+    return _run_reference(group_norm_talu, input, num_groups, weight, bias, eps, alpha=alpha)
 
 
 def gated_talu(gate: Tensor, up: Tensor, alpha: Tensor | float = 1.0, dim: int = 1) -> Tensor:
@@ -197,7 +170,7 @@ def gated_talu(gate: Tensor, up: Tensor, alpha: Tensor | float = 1.0, dim: int =
     output = None if up is None else run_kernels(gate, Chain(alpha, dim, None, None, None, up))
     if output is not None:
         return output
-    return _run_reference(gated_talu, reference.gated_talu, gate, up, alpha, dim)
+    return _run_reference(gated_talu, gate, up, alpha, dim)
 
 
 def _call_kernel(
@@ -216,11 +189,12 @@ def _call_kernel(
         raise
 
 
-def _run_reference(
-    function: Callable[..., Any], reference_fn: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    """Under ``torch.fx``, record ``function`` instead, so that the graph runs the kernels."""
+def _run_reference(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the function of the same name in `reference`.
+
+    Under ``torch.fx``, record ``function`` instead, so that the graph runs the kernels.
+    """
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, Proxy):
             return argument.tracer.create_proxy("call_function", function, args, kwargs)
-    return reference_fn(*args, **kwargs)
+    return getattr(reference, function.__name__)(*args, **kwargs)

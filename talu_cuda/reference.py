@@ -3,20 +3,17 @@
 Each takes the same arguments as the function in `talu_cuda.functional`, and is as accurate.
 """
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from ._ops.chain import BATCH, GROUP, RUNNING, TALU_FIRST, Chain, Norm
+from ._ops.chain import GROUP, TALU_FIRST, Chain, Norm
 from ._ops.chain_checks import check_chain, check_forward_backward, check_talu_inplace
 from ._ops.checks import check_strided
 from ._ops.fallback import run_reference
 from ._ops.formula import activate, compute_activation_gradients, to_opmath
 from ._ops.jagged import is_jagged, run_on_jagged
+from ._ops.normalization import bind_batch_norm
 from ._torch_compat import is_onnx_exporting
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 __all__ = [
     "add_talu",
@@ -81,13 +78,11 @@ def batch_norm_talu(
     alpha: Tensor | float = 1.0,
     residual: Tensor | None = None,
     num_batches_tracked: Tensor | None = None,
-    process_group: "ProcessGroup | None" = None,
+    process_group: ProcessGroup | None = None,
 ) -> Tensor:
     """``talu(batch_norm(input) + residual)``."""
-    state = (running_mean, running_var, num_batches_tracked, momentum)
-    norm = Norm(
-        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
-    )
+    arguments = running_mean, running_var, weight, bias, training, momentum, eps
+    norm = bind_batch_norm(arguments, num_batches_tracked, process_group)
     return run_reference(input, Chain(alpha, norm=norm, residual=residual))
 
 
@@ -103,13 +98,11 @@ def talu_batch_norm(
     *,
     alpha: Tensor | float = 1.0,
     num_batches_tracked: Tensor | None = None,
-    process_group: "ProcessGroup | None" = None,
+    process_group: ProcessGroup | None = None,
 ) -> Tensor:
     """``F.batch_norm(talu(input, alpha), ...)``."""
-    state = (running_mean, running_var, num_batches_tracked, momentum)
-    norm = Norm(
-        BATCH if training else RUNNING, weight, bias, eps, *state, process_group=process_group
-    )
+    arguments = running_mean, running_var, weight, bias, training, momentum, eps
+    norm = bind_batch_norm(arguments, num_batches_tracked, process_group)
     return run_reference(input, Chain(alpha, norm=norm, order=TALU_FIRST))
 
 

@@ -1,16 +1,14 @@
 """The collectives of synchronized BatchNorm. None of them synchronizes the host with the device."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup
 
 
-def get_sync_group(bn: torch.nn.SyncBatchNorm) -> "ProcessGroup | None":
+def get_sync_group(bn: torch.nn.SyncBatchNorm) -> ProcessGroup | None:
     """The group over which ``bn`` computes statistics in this call, or None for one rank."""
     if not (bn.training and dist.is_available() and dist.is_initialized()):
         return None
@@ -20,7 +18,7 @@ def get_sync_group(bn: torch.nn.SyncBatchNorm) -> "ProcessGroup | None":
 
 class _AllReduceSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: "ProcessGroup") -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         total = tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
@@ -31,12 +29,12 @@ class _AllReduceSum(torch.autograd.Function):
         return all_reduce_sum(grad, ctx.group), None
 
 
-def all_reduce_sum(tensor: Tensor, group: "ProcessGroup | None") -> Tensor:
+def all_reduce_sum(tensor: Tensor, group: ProcessGroup | None) -> Tensor:
     """A differentiable all-reduce; without a group, ``tensor`` itself."""
     return tensor if group is None else _AllReduceSum.apply(tensor, group)
 
 
-def merge_moments(moments: Tensor, group: "ProcessGroup") -> Tensor:
+def merge_moments(moments: Tensor, group: ProcessGroup) -> Tensor:
     """Merge every rank's ``[count, mean, M2]`` into those of the whole batch."""
     gathered = moments.new_zeros((dist.get_world_size(group), *moments.shape))
     gathered[dist.get_rank(group)] = moments

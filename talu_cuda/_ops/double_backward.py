@@ -1,10 +1,11 @@
 """The operators' differentiable backward, which the nodes in csrc/torch/ops/ call."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn.functional import max_pool2d
 
 from .chain import BATCH, GROUP, NORM_FIRST, Chain, decode_chain, decode_pointwise, encode_chain
@@ -12,9 +13,6 @@ from .composite import differentiate
 from .fallback import apply_steps
 from .formula import to_opmath
 from .normalization import normalize_batch, normalize_groups, normalize_with_stats
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 def differentiate_pointwise(
@@ -40,7 +38,7 @@ def differentiate_normalization(
     arguments: tuple[Any, ...],
     stats: Tensor,
     eps: float,
-    group: "ProcessGroup | None" = None,
+    group: ProcessGroup | None = None,
 ) -> list[Tensor | None]:
     """The gradients of the six tensors in ``arguments``, which are as from `encode_chain`.
 

@@ -6,20 +6,18 @@ has no kernels, or has a hook that prevents fusion.
 """
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from .._torch_compat import copy_without_version_bump
 from .chain import BATCH, GROUP, RUNNING, Norm
 from .collectives import all_reduce_sum, merge_moments
 from .composite import differentiate
 from .formula import apply_affine, broadcast_per_channel, sum_per_channel, to_opmath
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
 
 
 class _Statistics(NamedTuple):
@@ -33,6 +31,16 @@ class _Statistics(NamedTuple):
 
 def count_values_per_channel(x: Tensor) -> int:
     return x.shape[0] * math.prod(x.shape[2:])
+
+
+def bind_batch_norm(
+    arguments: tuple[Any, ...], counter: Tensor | None, group: ProcessGroup | None
+) -> Norm:
+    """The `Norm` of ``F.batch_norm(input, *arguments)``."""
+    mean, var, weight, bias, training, momentum, eps = arguments
+    norm = Norm(BATCH if training else RUNNING, weight, bias, eps, mean, var, counter, momentum)
+    norm.process_group = group
+    return norm
 
 
 def run_norm(input: Tensor, norm: Norm) -> Tensor:
@@ -67,7 +75,7 @@ def normalize_groups(x: Tensor, group_count: int, eps: float) -> Tensor:
 
 
 def normalize_batch(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, group: "ProcessGroup | None"
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, group: ProcessGroup | None
 ) -> tuple[Tensor, _Statistics]:
     """BatchNorm in training, differentiable any number of times, and the batch's statistics."""
     batch = _compute_statistics(x, group)
@@ -82,7 +90,7 @@ def normalize_with_stats(
     return _scale_and_shift(_center(x, stats[0], stats[1]), stats[2], weight, bias)
 
 
-def _compute_statistics(x: Tensor, group: "ProcessGroup | None") -> _Statistics:
+def _compute_statistics(x: Tensor, group: ProcessGroup | None) -> _Statistics:
     """The statistics of a batch, or of all the batches in ``group``.
 
     A first pass finds the mean to rounding error. Sums shifted by it avoid catastrophic
@@ -133,7 +141,7 @@ def _update_running_stats(batch: _Statistics, norm: Norm) -> None:
 
 
 def _normalize_across_ranks(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, group: "ProcessGroup"
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, group: ProcessGroup
 ) -> tuple[Tensor, _Statistics]:
     x = to_opmath(input.detach())
     local = _compute_statistics(x, None)
@@ -156,7 +164,7 @@ class _SyncBatchNorm(torch.autograd.Function):
         bias: Tensor | None,
         stats: Tensor,
         eps: float,
-        group: "ProcessGroup",
+        group: ProcessGroup,
     ) -> Tensor:
         ctx.save_for_backward(input, weight, bias, stats)
         ctx.eps, ctx.group = eps, group
