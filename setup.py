@@ -18,10 +18,9 @@ from setuptools import find_packages, setup
 def get_extension_arguments(build_directory: Path) -> dict[str, Any]:
     sys.path.insert(0, os.getcwd())
     from talu_cuda._build import cache, loader, targets
-    from talu_cuda._build.compilers import find_cxx_compiler
     from talu_cuda._build.description import LINK_FLAGS, Library
     from talu_cuda._build.errors import BuildError
-    from talu_cuda._build.toolkit import create_cuda_environment, find_toolkit
+    from talu_cuda._build.toolkit import create_build_environment, find_toolkit
 
     targets_by_device = {"cpu": targets.get_portable_instruction_sets()}
     toolkit = None
@@ -37,8 +36,7 @@ def get_extension_arguments(build_directory: Path) -> dict[str, Any]:
             supported = toolkit.architectures
             requested = listed or targets.get_default_architectures(supported)
             targets_by_device["cuda"] = targets.select_architectures(requested, supported)
-            os.environ |= create_cuda_environment(toolkit, build_directory)
-    os.environ["CXX"] = find_cxx_compiler(build_directory)
+    os.environ |= create_build_environment(toolkit, build_directory)
     # ninja is not on PATH in an environment that has not been activated.
     os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
 

@@ -8,16 +8,12 @@ from pathlib import Path
 from .errors import BuildError
 
 
-def find_cxx_compiler(scratch_directory: Path) -> str:
-    return _find_compiler("CXX", scratch_directory)
-
-
 def find_host_compiler(scratch_directory: Path) -> str:
     """nvcc's host compiler: CC, as in cpp_extension, or else the C++ compiler."""
-    return _find_compiler("CC" if os.environ.get("CC") else "CXX", scratch_directory)
+    return find_compiler("CC" if os.environ.get("CC") else "CXX", scratch_directory)
 
 
-def _find_compiler(variable: str, scratch_directory: Path) -> str:
+def find_compiler(variable: str, scratch_directory: Path) -> str:
     """The path of one executable that runs the command in the environment `variable`."""
     value = os.environ.get(variable, "").strip() or "c++"
     name, *arguments = [value] if shutil.which(value) else shlex.split(value)

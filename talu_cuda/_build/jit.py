@@ -13,12 +13,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from . import cache
-from .compilers import find_cxx_compiler
 from .description import LINK_FLAGS, Library
 from .errors import BuildError, format_error_lines
 from .loader import PACKAGE_DIRECTORY
 from .targets import covers_targets, get_driver_version, select_architectures
-from .toolkit import Toolkit, create_cuda_environment, find_toolkit
+from .toolkit import Toolkit, create_build_environment, find_toolkit
 
 
 @contextmanager
@@ -95,9 +94,7 @@ def _select_cuda_targets(required_targets: Sequence[str], toolkit: Toolkit) -> l
 
 
 def _create_environment(toolkit: Toolkit | None, build_directory: Path) -> dict[str, str]:
-    tools = {"CXX": find_cxx_compiler(build_directory)}
-    if toolkit:
-        tools |= create_cuda_environment(toolkit, build_directory)
+    tools = create_build_environment(toolkit, build_directory)
     # cpp_extension leaves these paths unquoted, and the build directory's may contain a space.
     tools = {name: path.replace(str(build_directory), ".") for name, path in tools.items()}
     python_path = [*map(os.path.abspath, sys.path), str(PACKAGE_DIRECTORY.parent)]

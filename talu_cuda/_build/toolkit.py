@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from .compilers import find_host_compiler
+from .compilers import find_compiler, find_host_compiler
 from .errors import BuildError, format_error_lines
 from .targets import Version, parse_version
 
@@ -65,14 +65,17 @@ def find_toolkit() -> Toolkit:
     )
 
 
-def create_cuda_environment(toolkit: Toolkit, scratch_directory: Path) -> dict[str, str]:
-    """The environment variables that make cpp_extension build with `toolkit`."""
+def create_build_environment(toolkit: Toolkit | None, scratch_directory: Path) -> dict[str, str]:
+    """The environment variables that make cpp_extension use the C++ compiler and `toolkit`."""
+    variables = {"CXX": find_compiler("CXX", scratch_directory)}
+    if toolkit is None:
+        return variables
     # cpp_extension links -lcudart from CUDA_HOME/lib64, and the wheels have only libcudart.so.N.
     cuda_home = scratch_directory / "cuda_home"
     (cuda_home / "lib64").mkdir(parents=True)
     (cuda_home / "lib64/libcudart.so").symlink_to(toolkit.runtime_library)
     (cuda_home / "bin").symlink_to(toolkit.nvcc.parent)
-    return {"CUDA_HOME": str(cuda_home), "CC": find_host_compiler(scratch_directory)}
+    return variables | {"CUDA_HOME": str(cuda_home), "CC": find_host_compiler(scratch_directory)}
 
 
 def _iterate_candidates(torch_cuda: Version) -> Iterator[str]:

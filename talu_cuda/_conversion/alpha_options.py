@@ -5,8 +5,8 @@ from itertools import chain
 import torch
 from torch import nn
 
+from .._fusion.op_registry import CONVOLUTIONS
 from .._torch_compat import get_offload_hook
-from .channels import CONVOLUTIONS
 from .model_index import ModelIndex, Predicate, Slot
 from .plan import Target
 

@@ -60,8 +60,9 @@ class ParsedFunction:
         self.function: Any = inspect.unwrap(function)
         self.tree = parse_function(self.function)
         self.nodes = list(_walk_in_evaluation_order(self.tree))
-        arguments = [*self.tree.args.posonlyargs, *self.tree.args.args]
-        self.self_name = arguments[0].arg if arguments else None
+        code = self.function.__code__
+        self.positional_names = code.co_varnames[: code.co_argcount]
+        self.self_name = next(iter(self.positional_names), None)
         self.assignment_counts: Counter[str] = Counter()
         self._imports: dict[str, Any] = {}
         for node in self.nodes:

@@ -7,10 +7,11 @@ they are unknown, which is the result of every operation that is not listed here
 import ast
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch import jit, nn
 
+from .._fusion.op_registry import CONVOLUTIONS
 from .._torch_compat import BatchNormBase, get_children
 from ..modules import TaLU
 from .activations import identify_activation, is_activation_module
@@ -18,10 +19,7 @@ from .call_sites import ParsedFunction, get_class_functions, get_code_names
 from .model_index import ModelIndex, Slot
 from .subclass import get_origin
 
-CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
+_CONVOLUTIONS: Any = tuple(CONVOLUTIONS)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 # The names of torch's modules, functions and tensor methods, in lower case without underscores.
@@ -143,8 +141,7 @@ class _Frame:
         self.results: list[Value] = []
 
     def run(self, arguments: tuple[Value, ...]) -> Value:
-        parameters = [*self.parsed.tree.args.posonlyargs, *self.parsed.tree.args.args][1:]
-        variables = {each.arg: value for each, value in zip(parameters, arguments, strict=False)}
+        variables = dict(zip(self.parsed.positional_names[1:], arguments, strict=False))
         self._run_block(self.parsed.tree.body, variables)
         return _join(self.results)
 
@@ -249,9 +246,8 @@ class _Frame:
                 slot = self._resolve_slot(value)
                 parent = get_children(slot.parent).get(slot.name) if slot else None
                 if parent is not None and not isinstance(parent, jit.ScriptModule):
-                    names = list(get_children(parent))
-                    is_index = isinstance(name, int) and name < len(names)
-                    return Slot(parent, names[cast(int, name)] if is_index else str(name))
+                    names_by_index: dict[Any, str] = dict(enumerate(get_children(parent)))
+                    return Slot(parent, names_by_index.get(name, str(name)))
         return None
 
 
@@ -261,7 +257,7 @@ def _get_output_channels(layer: Any) -> Value:
         return None  # It accepts any width, whatever its `num_features`.
     if isinstance(layer, nn.Linear):
         width, dim = layer.out_features, -1
-    elif isinstance(layer, CONVOLUTIONS):
+    elif isinstance(layer, _CONVOLUTIONS):
         width, dim = layer.out_channels, 1
     elif isinstance(layer, (BatchNormBase, *_INSTANCE_NORMS)):
         width, dim = layer.num_features, 1

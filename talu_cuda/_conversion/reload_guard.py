@@ -39,8 +39,7 @@ class ReloadGuard:
             f"{GUARD}.function{'.__wrapped__' * depth}.__code__ is not {GUARD}.code_{depth}"
             for depth in range(len(self.codes))
         )
-        parameters = parsed.tree.args
-        arguments = [each.arg for each in [*parameters.posonlyargs, *parameters.args]]
+        parameters, arguments = parsed.tree.args, list(parsed.positional_names)
         arguments += [f"*{parameters.vararg.arg}"] if parameters.vararg else []
         arguments += [f"{each.arg}={each.arg}" for each in parameters.kwonlyargs]
         arguments += [f"**{parameters.kwarg.arg}"] if parameters.kwarg else []

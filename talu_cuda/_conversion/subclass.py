@@ -83,7 +83,7 @@ def _compile_methods(
         if parsed.self_name and _rewrite_base_references(parsed, aliases):
             changed.add(method)
 
-    namespaces = {cls: {alias: method.function for method, alias in aliases.items()}}
+    namespaces: dict[type, dict[str, Any]] = {cls: {aliases[m]: m.function for m in aliases}}
     for method in changed:
         parsed, alias = analysis.parsed[method], aliases[method]
         guard = ReloadGuard(method.function, partial(_reload_method, alias))

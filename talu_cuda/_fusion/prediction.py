@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from . import op_registry
 from .deferred import Deferred
-from .recording import Recorder, RecordingContext
+from .recording import RecordingContext
 from .rewriter import CONTEXT, Rewritten, get_bound_forward, make_context_call
 from .runtime import RECOMPUTE
 from .source import compile_function, parse_function
@@ -107,10 +107,6 @@ class _SideEffectRemover(ast.NodeTransformer):
 class PredictingContext(RecordingContext):
     tensor_types = (Symbol,)
 
-    def __init__(self, recorder: Recorder, bodies: dict[Rewritten, Any]) -> None:
-        super().__init__(recorder)
-        self.bodies = bodies
-
     def predict_module(self, module: nn.Module) -> None:
         """Run ``module``, if it is fused, with a symbol for each argument that has no default."""
         if (rewritten := get_bound_forward(module)) is not None:
@@ -175,12 +171,13 @@ class PredictingContext(RecordingContext):
         if rewritten.is_decorated:
             self.recorder.stop_reasons[owner] = "a decorator decides what its forward runs"
             return self.flush(Symbol())
-        if rewritten not in self.bodies:
+        bodies = self.recorder.symbolic_bodies
+        if rewritten not in bodies:
             tree = parse_function(rewritten.body)
             _SideEffectRemover(tree).generic_visit(tree)
-            self.bodies[rewritten] = compile_function(tree, rewritten.body)
+            bodies[rewritten] = compile_function(tree, rewritten.body)
         try:
-            return self.bodies[rewritten](owner, *args, **kwargs, _talu_context=self)
+            return bodies[rewritten](owner, *args, **kwargs, _talu_context=self)
         except _SYMBOL_ERRORS as error:
             name = rewritten.body.__qualname__
             self.recorder.stop_reasons[owner] = f"{name} needs real values ({error!r})"

@@ -43,6 +43,7 @@ class Recorder:
     records: list[Record] = field(default_factory=list)  # In call order.
     entered_modules: set[nn.Module] = field(default_factory=set)
     stop_reasons: dict[nn.Module, str] = field(default_factory=dict)  # Only of a prediction.
+    symbolic_bodies: dict[Rewritten, Any] = field(default_factory=dict)  # Likewise.
 
 
 def _get_skip_reason(module: nn.Module, base: Any = nn.Module) -> str | None:

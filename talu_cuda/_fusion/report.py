@@ -86,13 +86,12 @@ def fusion_report(model: nn.Module, /, *example_args: Any, **example_kwargs: Any
         with _isolate_state(model), _record_calls(recorder):
             model(*clone_tensors(example_args), **clone_tensors(example_kwargs))
     else:
-        bodies: dict[Any, Any] = {}
         with torch.inference_mode(False), torch.enable_grad():
             for module in model.modules():
                 # A parent may call the items of a Sequential one by one.
                 items = module if isinstance(module, nn.Sequential) else ()
                 if recorder.entered_modules.isdisjoint([module, *items]):
-                    PredictingContext(recorder, bodies).predict_module(module)
+                    PredictingContext(recorder).predict_module(module)
     names = {module: name for name, module in model.named_modules()}
     records = [*recorder.records, *_explain_remaining(model, recorder, has_inputs)]
     report = FusionReport(

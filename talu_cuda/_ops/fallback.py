@@ -30,11 +30,9 @@ def apply_steps(
     positive: Tensor | None = None,
 ) -> Tensor:
     """The steps before pooling, in at least float32. ``positive`` overrides TaLU's condition."""
-    x = (
-        input
-        if chain.input_bias is None
-        else add_bias(to_opmath(input), chain.input_bias, chain.dim)
-    )
+    x = input
+    if chain.input_bias is not None:
+        x = add_bias(to_opmath(x), chain.input_bias, chain.dim)
     if chain.order == TALU_FIRST:
         return normalize(activate(to_opmath(x), chain.alpha, chain.dim))
     x = normalize(x)
