@@ -39,8 +39,10 @@ class ModuleHandle:
         else:
             self.get_module = lambda: module
 
-    def _release(self, reference: object) -> None:
+    def _release(self, _: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """Move the attributes to a new module, which lives only while a method is held."""
+        if is_finalizing():  # The globals of this file, `sys` too, may already be None.
+            return
         self.state.unbind_methods()
         module = object.__new__(self.cls)
         object.__setattr__(module, "__dict__", self.state)
