@@ -65,14 +65,9 @@ def test_an_installed_package_trains_natively(install, tmp_path: Path, build_req
     metadata = (venv.site_packages / f"talu_cuda-{__version__}.dist-info/METADATA").read_text()
     assert "Requires-Dist: torch>=2.15\n" in metadata and "Requires-Python: >=3.15\n" in metadata
     assert "Requires-Dist: cuda-toolkit[" in metadata
-    usage = run_command([venv.prefix / "bin/talu-benchmarks", "--help"], tmp_path).stdout
-    assert "train" in usage
-
-
-def test_the_installed_benchmark_runs(tmp_path: Path, build_requirements: Path):
-    venv = Venv(tmp_path)
-    install_with_pip(venv, copy_project(tmp_path / "project"), build_requirements)
-    options = ["--only", "2^4", "--no-compile", "--output", tmp_path]
-    run_command([venv.prefix / "bin/talu-benchmarks", *options], tmp_path)
-    results = json.loads((tmp_path / "overview-cpu.json").read_text())
-    assert results["environment"]["backend"] == "native"
+    benchmark = venv.prefix / "bin/talu-benchmarks"
+    assert "train" in run_command([benchmark, "--help"], tmp_path).stdout
+    if install is install_with_pip:  # The only one with the `bench` extra.
+        run_command([benchmark, "--only", "2^4", "--no-compile", "--output", tmp_path], tmp_path)
+        results = json.loads((tmp_path / "overview-cpu.json").read_text())
+        assert results["environment"]["backend"] == "native"
