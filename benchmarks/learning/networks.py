@@ -105,4 +105,7 @@ class ResidualCNN(nn.Module):
         return self.classifier(features.permute(0, 2, 3, 1).flatten(1))
 
 
-NETWORKS: dict[str, Any] = {"simple": build_simple_cnn, "residual": ResidualCNN}
+NETWORKS: dict[str, Callable[..., nn.Module]] = {
+    "simple": build_simple_cnn,
+    "residual": ResidualCNN,
+}

@@ -79,10 +79,10 @@ def _run_experiment(options: Namespace) -> None:
                 graphs=options.graphs,
                 on_step=lambda count: progress.advance(task, count),
             )
-            for network, (logits, alpha) in zip(group, outcomes, strict=True):
+            for (hidden_size, rate, seed), (logits, alpha) in zip(group, outcomes, strict=True):
                 learned_alpha = round_for_json(alpha) if activation == "TaLU" else None
-                accuracy, auc = _compute_accuracy_and_auc(logits, test.labels)
-                scores.append(Score(split, activation, *network, accuracy, auc, learned_alpha))
+                metrics = (*_compute_accuracy_and_auc(logits, test.labels), learned_alpha)
+                scores.append(Score(split, activation, hidden_size, rate, seed, *metrics))
 
     baselines = {split: _compute_percentage(splits[split][1].labels == 0) for split in SPLITS}
     duration = not options.drop_duration
