@@ -51,7 +51,8 @@ step_build() { python -m talu_cuda && python -c 'import torch; torch.cuda.init()
 
 step_test() {
   require_modules test hypothesis pytest xdist
-  OMP_NUM_THREADS=2 python -m pytest -q -n 8 --ignore tests/install --continue-on-collection-errors
+  OMP_NUM_THREADS=2 python -m pytest -q -n auto --maxprocesses 12 --ignore tests/install \
+    --continue-on-collection-errors
 }
 
 # The shim's checks on the real kernels: every reduction strategy, each array in its own allocation.
@@ -74,12 +75,12 @@ step_train() {
 }
 
 step_kernels() {
-  run_benchmark activation --targets --seconds 150
+  run_benchmark activation --targets --seconds 80
   local activation_status=$?
-  run_benchmark blocks --targets --seconds 280 && return $activation_status
+  run_benchmark blocks --targets --seconds 240 && return $activation_status
 }
 
-step_models() { run_benchmark models --targets --seconds 420; }
+step_models() { run_benchmark models --targets --seconds 270; }
 
 step_profile() {
   run_benchmark models --model resnet50 --only train --contenders talu relu --profile
@@ -87,7 +88,7 @@ step_profile() {
 
 step_launches() { build_program sweep_launch_configs && build/gpu/sweep_launch_configs; }
 
-step_sweep() { run_benchmark sweep --targets --seconds 420; }
+step_sweep() { run_benchmark sweep --targets --seconds 90; }
 
 export -f skip_step require_modules require_benchmark_modules run_benchmark build_program \
   "${all_steps[@]/#/step_}"

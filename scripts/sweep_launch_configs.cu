@@ -1,10 +1,13 @@
-// Times the BatchNorm kernels under every launch configuration, beside the default one. Prints the
-// fastest of each reduction strategy in microseconds, as (threads per tile, threads, splits).
+// Times BatchNorm's and TaLU's kernels under every launch configuration, beside the default one.
+// Prints the fastest three of each reduction strategy in microseconds, as (threads per tile,
+// threads, splits).
 #include <cuda_runtime.h>
 
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <map>
+#include <ranges>
 #include <stdexcept>
 #include <vector>
 
@@ -18,7 +21,7 @@ namespace {
 constexpr size_t kPoolBytes = size_t(1) << 30;
 constexpr size_t kWorkspaceBytes = size_t(64) << 20;
 constexpr int kMaxChannels = 2048, kMaxCalls = 12, kReplays = 4;
-constexpr const char* kStrategyNames[] = {"block", "cluster", "grid", "two-kernel"};
+constexpr const char* kStrategyNames[] = {"block", "grid", "two-kernel"};
 
 struct Layer {
   int64_t batch, channels, side;
@@ -63,7 +66,8 @@ class Sweep {
     params.stats = stats_;
     params.eps = 1e-5;
     params.training = true;
-    if (op != OpKind::kNormTalu) {
+    const bool is_forward = op == OpKind::kNormTalu || op == OpKind::kTalu;
+    if (!is_forward) {
       params.grad_weight = {stats_ + kStatsRows * kMaxChannels, 1};
       params.grad_alpha = {stats_ + (kStatsRows + 1) * kMaxChannels, 0};
     }
@@ -71,13 +75,13 @@ class Sweep {
     const LaunchConfig default_config = choose_launch_config(params, kernel, device_);
     DeviceProperties without_pdl = device_;
     without_pdl.supports_pdl = false;
-    std::printf("  %s: no PDL %.1f, default", op == OpKind::kNormTalu ? "forward " : "backward",
+    std::printf("  %s: no PDL %.1f, default", is_forward ? "forward " : "backward",
                 measure(params, kernel, default_config, without_pdl));
     print(measure(params, kernel, default_config, device_), default_config);
     const std::vector<float> expected = read_sums(params);
 
-    for (int strategy = 0; strategy < 4; ++strategy) {
-      std::pair best(INFINITY, default_config);
+    for (int strategy = 0; strategy < 3; ++strategy) {
+      std::multimap<float, LaunchConfig> configs_by_time;
       for (const LaunchConfig& config : list_configs(params, kernel, ReductionStrategy(strategy))) {
         const float time = measure(params, kernel, config, device_);
         if (!std::ranges::equal(read_sums(params), expected, [](float a, float b) {
@@ -85,9 +89,9 @@ class Sweep {
             })) {
           throw std::runtime_error("a launch configuration changed the result");
         }
-        if (time < best.first) best = {time, config};
+        configs_by_time.emplace(time, config);
       }
-      if (best.first < INFINITY) print(best.first, best.second);
+      for (const auto& [time, config] : configs_by_time | std::views::take(3)) print(time, config);
     }
     std::printf("\n");
   }
@@ -107,18 +111,25 @@ class Sweep {
     for (int units = 1; units <= max_units; units *= 2) {
       const int width = int(units * tiling.unit_threads);
       const int64_t tiles = tiling.count_tiles(width);
-      for (const int threads : {256, 512}) {
+      for (const int threads : {128, 256, 512}) {
         if (width > std::min<int64_t>(tiling.width, threads / 2)) continue;
         const int resident = device_.multiprocessors * (kernel.resident_threads / threads);
         const int fill = int(resident / tiles);
-        const std::vector<int> candidates[] = {{1}, {2, 4, 8}, {fill}, {fill, 2 * fill}};
+        std::vector<int> candidates[] = {{1}, {fill}, {fill, 2 * fill, 8 * fill, 32 * fill}};
+        if (kernel.num_sums == 0) {
+          if (strategy != kBlock) continue;
+          const int workers = int(tiling.count_vectors() / (threads / width));
+          candidates[0] = {workers, workers / 2, workers / 4, workers / 8, fill};
+        }
         for (const int splits : candidates[int(strategy)]) {
           if (tiles * splits < resident / 3 || (strategy != kBlock && splits < 2)) continue;
           LaunchConfig config{width, threads, splits, strategy, 0};
           if (strategy != kTwoKernel) {
             config.cached_iterations = count_cacheable_iterations(params, kernel, config, device_);
           }
-          if (strategy != kCluster || device_.supports_pdl) configs.push_back(config);
+          if (count_workspace_bytes(params, kernel, config) <= kWorkspaceBytes) {
+            configs.push_back(config);
+          }
         }
       }
     }
@@ -179,10 +190,16 @@ int main() {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   cuda::Sweep sweep;
   for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat32}) {
+    const char* dtype_name = dtype == Dtype::kFloat32 ? "fp32" : "bf16";
+    for (const int log2_size : {20, 24, 27}) {
+      std::printf("TaLU alone, 2^%d %s\n", log2_size, dtype_name);
+      sweep.run_layer(OpKind::kTalu, dtype, {1, 1, 1 << log2_size});
+      sweep.run_layer(OpKind::kTaluBackward, dtype, {1, 1, 1 << log2_size});
+    }
     for (const bool channels_last : {true, false}) {
       for (const auto [batch, channels, side] : cuda::kLayers) {
-        std::printf("%ldx%ldx%ldx%ld %s %s\n", batch, channels, side, side,
-                    dtype == Dtype::kFloat32 ? "fp32" : "bf16", channels_last ? "NHWC" : "NCHW");
+        std::printf("%ldx%ldx%ldx%ld %s %s\n", batch, channels, side, side, dtype_name,
+                    channels_last ? "NHWC" : "NCHW");
         const Geometry geometry = channels_last ? Geometry{batch * side * side, channels, 1}
                                                 : Geometry{batch, channels, side * side};
         sweep.run_layer(OpKind::kNormTalu, dtype, geometry);

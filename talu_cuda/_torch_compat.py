@@ -165,13 +165,14 @@ def get_call_hooks(module: nn.Module) -> dict[str, Any]:
 
 # `convert` and the modules
 
-_process_groups = distributed.distributed_c10d._pg_map if distributed.is_available() else {}
+# The extension module reads it too.
+process_groups = distributed.distributed_c10d._pg_map if distributed.is_available() else {}
 
 
 @constant_under_compile
 def has_process_group() -> bool:
     """``torch.distributed.is_initialized``, several times faster."""
-    return bool(_process_groups)
+    return bool(process_groups)
 
 
 def mark_as_fx_leaf(module: nn.Module) -> None:

@@ -13,12 +13,12 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 DTYPES = ("float64", "float32", "float16", "bfloat16")
-STRATEGIES = ("block", "block cached", "cluster cached", "grid cached", "two-kernel")
+STRATEGIES = ("block", "block cached", "grid", "grid cached", "two-kernel")
 BARRIERS = [
     f"{path.relative_to(ROOT)}:{number}"
     for path in sorted(ROOT.glob("csrc/cuda/*.cuh"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
-    if re.search(r"\bsync_(block|cluster|grid)\(\);", line)
+    if re.search(r"\bsync_(block|grid)\(\);", line)
 ]
 
 

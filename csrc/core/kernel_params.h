@@ -191,6 +191,9 @@ struct KernelParams {
   // [kSyncBufferRows, channels]. kFinalize writes it after kReduce, or reads it instead of kReduce.
   double* sync_buffer = nullptr;
 
+  // Whether collectives may run on other streams. A cooperative launch would wait for their end.
+  bool may_overlap_collectives = false;
+
   // The columns of `stats` and `sync_buffer`.
   TALU_INLINE int64_t count_channels() const { return sample_count * geometry.channels; }
 

@@ -18,7 +18,6 @@ struct DeviceProperties {
   int multiprocessors;
   int threads_per_block;
   int smem_per_block, smem_per_multiprocessor;  // In bytes.
-  int blocks_per_cluster;                       // 1 without thread-block clusters.
   bool supports_cooperative_launch;
   bool supports_pdl;  // Programmatic dependent launch.
 };
@@ -51,7 +50,7 @@ struct KernelInfo {
 using KernelVariants = std::span<const KernelInfo>;
 
 // How the blocks that share a channel combine their sums.
-enum class ReductionStrategy { kBlock, kCluster, kGrid, kTwoKernel };
+enum class ReductionStrategy { kBlock, kGrid, kTwoKernel };
 
 // A tile is a set of whole channels, `threads_per_tile` threads wide. `splits` blocks share it.
 struct LaunchConfig {

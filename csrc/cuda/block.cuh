@@ -60,16 +60,13 @@ struct Block {
   const LaunchParams& launch;
   unsigned index, sample = 0, tile, split;
 
-  // Consecutive blocks take consecutive memory, unless a cluster needs the splits of one tile.
+  // Consecutive blocks take consecutive memory.
   TALU_KERNEL_INLINE explicit Block(const LaunchParams& launch)
       : launch(launch), index(launch.reversed ? block_count() - 1 - block_index() : block_index()) {
-    const bool is_cluster = launch.strategy == ReductionStrategy::kCluster;
-    const unsigned divisor = is_cluster ? launch.splits : launch.tiles;
     if (launch.samples > 1) sample = index / (launch.tiles * launch.splits);
     const unsigned in_sample = index - sample * launch.tiles * launch.splits;
-    const unsigned quotient = divisor == 1 ? in_sample : in_sample / divisor;
-    tile = is_cluster ? quotient : in_sample - quotient * divisor;
-    split = is_cluster ? in_sample - quotient * divisor : quotient;
+    split = launch.tiles == 1 ? in_sample : in_sample / launch.tiles;
+    tile = in_sample - split * launch.tiles;
   }
 
   // Of the tile's channel `channel_index`: replica * channels + channel. See Tiling.

@@ -38,9 +38,9 @@ void TALU_KERNEL(kMaxThreadsPerBlock,
       if (launch.has_sums)
         block.block_reduce_sum(Op::kNumSums, params.sums_alpha_across_channels());
     }
-    if (launch.strategy == ReductionStrategy::kCluster) sync_cluster();
     if (launch.strategy == ReductionStrategy::kGrid) sync_grid();
-    if (launch.stages & kFinalize) {
+    // Without a second pass, only the block that stores a tile's results needs them.
+    if (launch.stages & kFinalize && (launch.stages & kApply || block.split == 0)) {
       if (launch.has_sums && launch.partial_terms > 1) block.reduce_partials(Op::kNumSums);
       update_constants<Op>(block, [&](int i, int64_t channel, Scalar* constants) {
         double totals[Op::kNumSums];

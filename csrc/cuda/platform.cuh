@@ -26,11 +26,6 @@ TALU_KERNEL_INLINE char* shared_memory() {
 // Each barrier also orders the global writes before it.
 TALU_KERNEL_INLINE void sync_block() { __syncthreads(); }
 TALU_KERNEL_INLINE void sync_grid() { cooperative_groups::this_grid().sync(); }
-TALU_KERNEL_INLINE void sync_cluster() {
-#if __CUDA_ARCH__ >= 900
-  cooperative_groups::this_cluster().sync();
-#endif
-}
 
 // With programmatic dependent launch, a kernel must wait here before it accesses global memory.
 // No kernel triggers its dependents early: one that reads before its own wait would see old data.

@@ -1,8 +1,6 @@
 // Every call into the CUDA runtime. The host shim replaces this file and platform.cuh.
 #include <cuda_runtime.h>
 
-#include <cstdlib>
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -13,7 +11,7 @@
 namespace talu::cuda {
 namespace {
 
-constexpr int kDefaultSmemBytes = 48 << 10, kPortableClusterSize = 8;
+constexpr int kDefaultSmemBytes = 48 << 10;
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -22,13 +20,6 @@ void check(cudaError_t status) {
 }
 
 __global__ void probe() {}
-
-// Strategies that synchronize across blocks are opt-in until measurements show that they are
-// faster.
-bool is_strategy_enabled(const char* name) {
-  const char* plans = std::getenv("TALU_CUDA_PLANS");
-  return plans && std::strstr(plans, name);
-}
 
 DeviceProperties query_device(int device_index) {
   const auto attribute = [&](cudaDeviceAttr name) {
@@ -39,16 +30,12 @@ DeviceProperties query_device(int device_index) {
   // Code that the driver compiled from older PTX lacks the newer instructions, whatever the device.
   cudaFuncAttributes code;
   check(cudaFuncGetAttributes(&code, probe));
-  const bool has_sm90_code = code.ptxVersion >= 90;
-  const bool clusters =
-      is_strategy_enabled("cluster") && has_sm90_code && attribute(cudaDevAttrClusterLaunch);
   return {attribute(cudaDevAttrMultiProcessorCount),
           kMaxThreadsPerBlock,
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-          clusters ? kPortableClusterSize : 1,
-          is_strategy_enabled("grid") && attribute(cudaDevAttrCooperativeLaunch),
-          has_sm90_code};
+          attribute(cudaDevAttrCooperativeLaunch) != 0,
+          code.ptxVersion >= 90};
 }
 
 cudaLaunchAttribute make_dependent_launch_attribute() {
@@ -75,28 +62,22 @@ bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const L
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                device.smem_per_block));
   }
-  cudaLaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (launch.strategy == ReductionStrategy::kGrid) {
-    attributes[count].id = cudaLaunchAttributeCooperative;
-    attributes[count++].val.cooperative = 1;
-  } else if (device.supports_pdl) {
-    attributes[count++] = make_dependent_launch_attribute();
-  }
-  if (launch.strategy == ReductionStrategy::kCluster) {
-    attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {launch.splits, 1, 1};
+  const bool is_cooperative = launch.strategy == ReductionStrategy::kGrid;
+  cudaLaunchAttribute attribute = make_dependent_launch_attribute();
+  if (is_cooperative) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
   }
   const cudaLaunchConfig_t config{dim3(launch.count_blocks()),
                                   dim3(threads),
                                   size_t(launch.smem_bytes),
                                   stream,
-                                  attributes,
-                                  count};
+                                  &attribute,
+                                  is_cooperative || device.supports_pdl};
   const void* arguments[] = {&params, &launch};
   const cudaError_t status =
       cudaLaunchKernelExC(&config, kernel.function, const_cast<void**>(arguments));
-  if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize) {
+  if (status == cudaErrorCooperativeLaunchTooLarge) {
     cudaGetLastError();
     return false;
   }

@@ -23,6 +23,11 @@ inline const Backend& get_backend(at::Device device, Dtype dtype) {
   return *entry.load();
 }
 
+// torch.distributed's dict of process groups, for which C++ has no query. Its size is one word, so
+// it can be read without the GIL.
+inline PyObject* process_groups;
+inline bool has_process_group() { return PyDict_GET_SIZE(process_groups) > 0; }
+
 // Takes the address of a Backend, and returns that of the previous one.
 inline uintptr_t set_backend(bool is_cuda, unsigned dtype, uintptr_t address) {
   TORCH_CHECK_INDEX(dtype < std::size(backends[0]), "dtype must be a Dtype, but is ", dtype);

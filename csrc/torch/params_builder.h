@@ -56,6 +56,7 @@ class KernelParamsBuilder {
  public:
   KernelParamsBuilder(const Tensor& input, std::optional<int64_t> channel_dim) {
     params.dtype = get_dtype(input, "input");
+    params.may_overlap_collectives = has_process_group();
     backend_ = &get_backend(input.device(), params.dtype);
     input_ = input.is_non_overlapping_and_dense() ? input : allocate_like(input).copy_(input);
     params.operands[kInput] = get_data(input_);

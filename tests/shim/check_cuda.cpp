@@ -8,9 +8,8 @@ namespace talu::check {
 namespace {
 
 constexpr cuda::DeviceProperties kDevices[] = {
-    {3, 64, 16 << 10, 256 << 10, 1, false, false},
-    {3, 64, 16 << 10, 256 << 10, 1, true, false},
-    {2, 64, 16 << 10, 256 << 10, 4, true, true},
+    {3, 64, 16 << 10, 256 << 10, true, false},
+    {5, 64, 16 << 10, 256 << 10, false, true},
 };
 
 std::map<std::string, int> launch_counts;
@@ -18,9 +17,7 @@ std::map<std::string, int> launch_counts;
 // On a GPU, removes the features that it or the compiled code lacks.
 cuda::DeviceProperties limit_to_hardware(cuda::DeviceProperties device) {
 #ifdef __CUDACC__
-  setenv("TALU_CUDA_PLANS", "cluster,grid", 1);
   const cuda::DeviceProperties& hardware = cuda::get_device_properties(0);
-  device.blocks_per_cluster = std::min(device.blocks_per_cluster, hardware.blocks_per_cluster);
   device.supports_cooperative_launch &= hardware.supports_cooperative_launch;
   device.supports_pdl &= hardware.supports_pdl;
 #endif
@@ -43,7 +40,7 @@ struct CudaBackend {
     const Bytes workspace(cuda::count_workspace_bytes(params, kernel, config));
     cuda::run(params, kernel, config, device, workspace.data(), nullptr);
 
-    constexpr const char* kStrategyNames[] = {"block", "cluster", "grid", "two-kernel"};
+    constexpr const char* kStrategyNames[] = {"block", "grid", "two-kernel"};
     std::string name = params.operands[kInput + 1] ? "pooling "
                        : params.sample_count > 1   ? "samples "
                                                    : "";
@@ -63,20 +60,20 @@ void check_cuda(T) {
   const auto check_devices = [](auto check) {
     for (size_t i = 0; i < std::size(kDevices) && failure_count == 0; ++i) {
       CudaBackend backend{limit_to_hardware(kDevices[i])};
-      check(Checker<T, CudaBackend>(backend), i);
+      check(Checker<T, CudaBackend>(backend));
     }
   };
   for (const Shape& shape : kShapes) {
-    check_devices([&](auto checker, size_t device_index) {
-      if (device_index == 0) checker.check_single_pass_ops(shape);
+    check_devices([&](auto checker) {
+      checker.check_single_pass_ops(shape);
       checker.check_two_pass_ops(shape);
     });
   }
   for (const GroupShape& shape : kGroupShapes) {
-    check_devices([&](auto checker, size_t) { checker.check_group_norm_ops(shape); });
+    check_devices([&](auto checker) { checker.check_group_norm_ops(shape); });
   }
   for (const Image& image : kImages) {
-    check_devices([&](auto checker, size_t) { checker.check_pooling_ops(image); });
+    check_devices([&](auto checker) { checker.check_pooling_ops(image); });
   }
 }
 

@@ -21,13 +21,12 @@ struct Gpu {
   int threads_per_multiprocessor, blocks_per_multiprocessor;
   int smem_kib_per_block, smem_kib_per_multiprocessor;
 
-  DeviceProperties get_properties(bool all_strategies) const {
+  DeviceProperties get_properties() const {
     return {multiprocessors,
             kMaxThreadsPerBlock,
             smem_kib_per_block << 10,
             smem_kib_per_multiprocessor << 10,
-            all_strategies && major >= 9 ? 8 : 1,
-            all_strategies,
+            true,
             major >= 9};
   }
 
@@ -72,9 +71,7 @@ void check_limits(const Gpu& gpu, const KernelParams& params, const KernelInfo& 
   expect(threads % kWarpSize == 0 && threads <= kMaxThreadsPerBlock && launch.workers_per_block > 0,
          "the thread count is out of range", params);
   expect(launch.smem_bytes <= gpu.smem_kib_per_block << 10, "too much shared memory", params);
-  if (launch.strategy == ReductionStrategy::kCluster) {
-    expect(gpu.major >= 9 && launch.splits <= 8, "the cluster is too large", params);
-  } else if (launch.strategy == ReductionStrategy::kGrid) {
+  if (launch.strategy == ReductionStrategy::kGrid) {
     expect(blocks <= gpu.count_resident_blocks(kernel, threads, launch.smem_bytes),
            "the blocks of a cooperative launch are not all resident", params);
   }
@@ -102,7 +99,7 @@ void check_every_op(const Gpu& gpu) {
   launch_hook = [&](const KernelInfo& kernel, const LaunchParams& launch, int threads) {
     check_limits(gpu, params, kernel, launch, threads);
   };
-  const DeviceProperties device = gpu.get_properties(false), opted_in = gpu.get_properties(true);
+  const DeviceProperties device = gpu.get_properties();
   for (int op = 0; op <= int(OpKind::kTaluNormPoolBackwardElemt); ++op) {
     for (const Dtype dtype : kDtypes) {
       for (int64_t channels = 1; channels <= kMaxChannels; ++channels) {
@@ -110,10 +107,7 @@ void check_every_op(const Gpu& gpu) {
           // The planes are 7x7, 3x3 and 16x16 in turn. NHWC has enough rows to fold.
           const int64_t side = channels_last ? 8 : std::array{7, 3, 16}[channels % 3];
           params = make_params(OpKind(op), dtype, 64, channels, side, channels_last);
-          const KernelInfo kernel = find_kernel(params, device);
-          plan_launches(params, kernel, device);
-          // Only an op with two passes has other strategies.
-          if (kernel.num_reused_operands > 0) plan_launches(params, kernel, opted_in);
+          plan_launches(params, find_kernel(params, device), device);
         }
       }
     }
@@ -124,7 +118,7 @@ void check_every_op(const Gpu& gpu) {
 // with more splits each, and a tensor of under 6 MB, for which the fraction is larger.
 void check_partial_sum_traffic(const Gpu& gpu, Dtype dtype) {
   constexpr int kPasses = 5;  // Of BatchNorm's backward over a full-size tensor.
-  const DeviceProperties device = gpu.get_properties(false);
+  const DeviceProperties device = gpu.get_properties();
   for (int64_t channels = 768; channels <= kMaxChannels; ++channels) {
     const KernelParams params{OpKind::kNormTaluBackward, dtype, {4096, channels, 1}};
     launch_hook = [&](const KernelInfo& kernel, const LaunchParams& launch, int) {
@@ -154,7 +148,7 @@ void check_occupancy(const DeviceProperties& device, const KernelParams& params)
 }
 
 void check_utilization(const Gpu& gpu, Dtype dtype) {
-  const DeviceProperties device = gpu.get_properties(false);
+  const DeviceProperties device = gpu.get_properties();
   for (int64_t channels = 2; channels <= kMaxChannels; ++channels) {
     for (const Geometry geometry : {Geometry{1024, channels, 3136}, {1024 * 3136, channels, 1}}) {
       check_occupancy(device, {OpKind::kNormTaluBackward, dtype, geometry});
@@ -178,7 +172,7 @@ void check_utilization(const Gpu& gpu, Dtype dtype) {
 
 // 32-bit offsets must address every window, or the kernel must be the scalar one.
 void check_pooling_offsets(const Gpu& gpu, Dtype dtype) {
-  const DeviceProperties device = gpu.get_properties(false);
+  const DeviceProperties device = gpu.get_properties();
   for (int64_t side = 1; side <= 300; ++side) {
     for (const int64_t windows : {1 << 20, 1 << 29}) {
       const KernelParams params =
@@ -204,7 +198,7 @@ void check_pooling_offsets(const Gpu& gpu, Dtype dtype) {
 
 // Hiding the latency of memory takes about 16 KiB of loads in flight per multiprocessor.
 void check_group_norm_utilization(const Gpu& gpu, Dtype dtype) {
-  const DeviceProperties device = gpu.get_properties(false);
+  const DeviceProperties device = gpu.get_properties();
   KernelParams params;
   launch_hook = [&](const KernelInfo& kernel, const LaunchParams& launch, int threads) {
     check_limits(gpu, params, kernel, launch, threads);

@@ -65,7 +65,7 @@ struct Grid {
   int smem_bytes = 0;
 };
 
-// The blocks that run together: one, a cluster, or the grid.
+// The blocks that run together: one, or the grid.
 struct Group : Grid {
   unsigned unfinished = threads * blocks_per_group;
   Barrier barrier;
@@ -185,11 +185,9 @@ void sync_block(std::source_location call_site) {
   if (!is_omitted(call_site)) arrive(current->block->barrier, group->threads);
 }
 
-void sync_cluster(std::source_location call_site) {
+void sync_grid(std::source_location call_site) {
   if (!is_omitted(call_site)) arrive(group->barrier, group->threads * group->blocks_per_group);
 }
-
-void sync_grid(std::source_location call_site) { sync_cluster(call_site); }
 
 double exchange_in_warp(double value, int distance) {
   Warp& warp = current->block->warps[current->index / kWarpSize];
@@ -211,10 +209,8 @@ bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const L
   const auto function = reinterpret_cast<void (*)(KernelParams, LaunchParams)>(kernel.function);
   Grid grid{[&] { function(params, launch); }, launch.count_blocks(), unsigned(threads)};
   grid.smem_bytes = launch.smem_bytes;
-  if (launch.strategy == ReductionStrategy::kCluster) {
-    grid.blocks_per_group = launch.splits;
-    require(int(launch.splits) <= device.blocks_per_cluster, "cluster too large");
-  } else if (launch.strategy == ReductionStrategy::kGrid) {
+  if (launch.strategy == ReductionStrategy::kGrid) {
+    ++cooperative_launch_count;
     grid.blocks_per_group = grid.blocks;
     require(device.supports_cooperative_launch, "no cooperative launch on this device");
   }

@@ -9,4 +9,6 @@ namespace talu::cuda {
 // If set, the shim passes each launch to it and runs no kernel.
 inline std::function<void(const KernelInfo&, const LaunchParams&, int threads)> launch_hook;
 
+inline int cooperative_launch_count;
+
 }  // namespace talu::cuda

@@ -1,7 +1,7 @@
 // The rest of csrc/cuda/runtime.cu, beside the shim's fibers.cpp: a device that Python describes.
 #include <atomic>
 
-#include "cuda/backend.h"
+#include "launch_hook.h"
 
 namespace talu::cuda {
 namespace {
@@ -17,15 +17,15 @@ const DeviceProperties& get_device_properties(int) {
 }
 
 extern "C" void set_device(int multiprocessors, int threads_per_block, int smem_per_block,
-                           int blocks_per_cluster, int supports_cooperative_launch) {
+                           int supports_cooperative_launch) {
   device.multiprocessors = multiprocessors;
   device.threads_per_block = threads_per_block;
   device.smem_per_block = smem_per_block;
   device.smem_per_multiprocessor = 228 << 10;
-  device.blocks_per_cluster = blocks_per_cluster;
   device.supports_cooperative_launch = supports_cooperative_launch;
 }
 
 extern "C" int get_call_count() { return call_count; }
+extern "C" int get_cooperative_launch_count() { return cooperative_launch_count; }
 
 }  // namespace talu::cuda

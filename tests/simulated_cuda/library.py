@@ -38,8 +38,7 @@ class Device(NamedTuple):
     multiprocessors: int
     threads_per_block: int
     smem_per_block: int
-    blocks_per_cluster: int = 1
-    supports_cooperative_launch: bool = False
+    supports_cooperative_launch: bool = True
 
 
 @functools.cache

@@ -11,11 +11,7 @@ import pytest
 from .library import Device, build_library, simulate_cuda
 
 # So small that little tensors are split among blocks, with each reduction strategy.
-DEVICES = (
-    Device(3, 64, 16 << 10),
-    Device(3, 64, 16 << 10, supports_cooperative_launch=True),
-    Device(2, 64, 16 << 10, blocks_per_cluster=4),
-)
+DEVICES = (Device(3, 64, 16 << 10), Device(5, 64, 16 << 10, supports_cooperative_launch=False))
 
 
 def pytest_configure() -> None:

@@ -13,7 +13,7 @@ from .library import Device, simulate_cuda
 
 pytestmark = pytest.mark.slow
 
-# The block size and shared memory of sm_86, and the default reduction strategies.
+# The block size and shared memory of sm_86.
 DEVICE = Device(multiprocessors=4, threads_per_block=512, smem_per_block=101_376)
 IMAGE_SHAPE = (1, 28, 28)  # MNIST's, which pools at widths 28, 14 and 7.
 STEP_COUNT, BATCH_SIZE, TALU_COUNT = 3, 4, 7

@@ -19,7 +19,6 @@ unsigned block_index();
 unsigned block_count();
 char* shared_memory();
 void sync_block(std::source_location call_site = std::source_location::current());
-void sync_cluster(std::source_location call_site = std::source_location::current());
 void sync_grid(std::source_location call_site = std::source_location::current());
 double exchange_in_warp(double value, int distance);
 
