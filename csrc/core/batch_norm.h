@@ -33,9 +33,11 @@ struct BatchNorm : Functor {
                                                Scalar* constants) {
     if (!(params.stages & kFinalize)) return load_forward_constants(params, channel, constants);
     const bool has_values = params.stages & kReduce && params.geometry.size() > 0;
-    const Scalar shift = has_values ? sample_median(params, channel) : 0;
-    load_parameters(params, channel, constants);
-    constants[kMeanHi] = shift;
+    const int64_t index = get_parameter_index(params, channel);
+    constants[kAlpha] = load_channel<Math>(params.alpha, index, params.alpha_value);
+    constants[kScale] = load_channel<Math>(params.weight, index, 1);
+    constants[kBias] = load_channel<Math>(params.bias, index);
+    constants[kMeanHi] = has_values ? sample_median(params, channel) : 0;
   }
 
   static TALU_KERNEL_INLINE Value normalize(const Value* constants, Value x) {
@@ -133,15 +135,6 @@ struct BatchNorm : Functor {
   static TALU_KERNEL_INLINE int64_t get_parameter_index(const KernelParams& params,
                                                         int64_t channel) {
     return params.parameter_count ? uint32_t(channel) % uint32_t(params.parameter_count) : channel;
-  }
-
-  static TALU_KERNEL_INLINE void load_parameters(const KernelParams& params, int64_t channel,
-                                                 Scalar* constants) {
-    const int64_t index = get_parameter_index(params, channel);
-    constants[kMeanHi] = 0;
-    constants[kAlpha] = load_channel<Math>(params.alpha, index, params.alpha_value);
-    constants[kScale] = load_channel<Math>(params.weight, index, 1);
-    constants[kBias] = load_channel<Math>(params.bias, index);
   }
 
   static TALU_KERNEL_INLINE void set_grad_constants(double coefficient, double grad_bias,

@@ -29,7 +29,11 @@ void TALU_KERNEL(kMaxThreadsPerBlock,
   const Block<Scalar> block(launch);
   grid_dependency_wait();
   update_constants<Op>(block, [&](int, int64_t channel, Scalar* constants) {
-    Op::prepare(params, channel, constants);
+    // Through registers, since a store to shared memory would wait for each load in turn.
+    Scalar values[Op::kNumConstants] = {};
+    Op::prepare(params, channel, values);
+    TALU_UNROLL
+    for (int k = 0; k < Op::kNumConstants; ++k) constants[k] = values[k];
   });
 
   if constexpr (Op::kNumSums > 0) {
