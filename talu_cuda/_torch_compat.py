@@ -83,11 +83,16 @@ def get_view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def has_no_hooks(module: nn.Module) -> bool:
-    """Whether calling ``module`` runs ``module.forward`` and nothing else."""
+HAS_HOOKS = "has hooks; remove them"
+# Each ``forward`` that `is_forward_patched` accepted at import, which saves calling that again.
+unpatched_forwards: dict[type, Any] = {}
+
+
+def get_override_reason(module: nn.Module) -> str | None:
+    """Why calling ``module`` may do more than the ``forward`` that its class defines, or None."""
     # One lookup site sees many classes, so attribute reads would miss the interpreter's caches.
-    state = module.__dict__
-    if (  # noqa: SIM103 - as a condition, it takes two thirds of the instructions.
+    state, cls = module.__dict__, type(module)
+    if (
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
@@ -98,8 +103,16 @@ def has_no_hooks(module: nn.Module) -> bool:
         or _global_backward_pre_hooks
         or ("_compiled_call_impl" in state and state["_compiled_call_impl"] is not None)
     ):
-        return False
-    return True
+        return HAS_HOOKS
+    is_unpatched = cls in unpatched_forwards and cls.forward is unpatched_forwards[cls]
+    if "forward" in state or (not is_unpatched and is_forward_patched(cls)):
+        return "has a patched forward"
+    return None
+
+
+def has_no_hooks(module: nn.Module) -> bool:
+    """Whether calling ``module`` runs ``module.forward`` and nothing else."""
+    return get_override_reason(module) != HAS_HOOKS
 
 
 @constant_under_compile
@@ -111,15 +124,10 @@ def is_forward_patched(module_type: type[nn.Module]) -> bool:
         return True
 
 
-# The three accessors below skip nn.Module.__getattr__, which costs more than a small kernel's
-# checks. Pruning, parametrizations, DataParallel and FSDP move tensors out of the registries,
-# hence the attribute lookup after a miss.
-
-
-def get_alpha(act: nn.Module) -> Any:
-    """``act.alpha``."""
-    alpha = act._parameters.get("alpha")
-    return act.alpha if alpha is None else alpha
+# The keys of a module's registries in its `__dict__`. Reading them skips nn.Module.__getattr__,
+# which costs more than a small kernel's checks. Pruning, parametrizations, DataParallel and FSDP
+# move tensors out of the registries, so a miss must be followed by an attribute lookup.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 
 
 def get_weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
@@ -129,21 +137,6 @@ def get_weight_and_bias(layer: nn.Module) -> tuple[Any, Any]:
         return parameters["weight"], parameters["bias"]
     except KeyError:
         return layer.weight, layer.bias
-
-
-def get_batch_norm_state(bn: nn.Module) -> tuple[Any, Any, Any, Any, Any]:
-    """A BatchNorm's weight, bias, running mean, running variance and batch counter."""
-    parameters, buffers = bn._parameters, bn._buffers
-    try:
-        return (
-            parameters["weight"],
-            parameters["bias"],
-            buffers["running_mean"],
-            buffers["running_var"],
-            buffers["num_batches_tracked"],
-        )
-    except KeyError:
-        return bn.weight, bn.bias, bn.running_mean, bn.running_var, bn.num_batches_tracked
 
 
 def get_children(module: nn.Module) -> dict[str, Any]:
@@ -274,11 +267,6 @@ _CONV_FORWARDS = tuple(
 )
 
 
-def get_buffers(module: nn.Module) -> dict[str, Any]:
-    """The module's own registry of buffers, by name."""
-    return module._buffers
-
-
 def clone_tensors(value: Any) -> Any:
     """Return a copy of nested containers with each tensor cloned."""
     return tree_map_only(Tensor, Tensor.clone, value)
@@ -291,8 +279,9 @@ def can_push_saved_tensor_hooks() -> bool:
 
 def get_checkpoint_frame() -> Any:
     """The object that a non-reentrant checkpoint's forward and recomputation share, or None."""
-    hooks = _get_top_hooks(True)
-    pack = hooks and inspect.unwrap(hooks[0])
+    if (hooks := _get_top_hooks(True)) is None:
+        return None
+    pack = inspect.unwrap(hooks[0])
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))

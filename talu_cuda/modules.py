@@ -14,7 +14,6 @@ from ._ops.builtin_layers import (
     call_batch_norm,
     get_alpha_for_input,
     get_hooked_modules,
-    get_override_reason,
     is_alpha_on_channel_dim,
     make_batch_norm,
 )
@@ -23,7 +22,7 @@ from ._ops.checks import is_integer, is_number
 from ._ops.dispatch import should_decompose
 from ._ops.fallback import run_reference
 from ._ops.runner import run_kernels
-from ._torch_compat import get_children, mark_as_fx_leaf
+from ._torch_compat import get_children, get_override_reason, mark_as_fx_leaf
 from .functional import talu
 
 __all__ = ["BatchNormTaLU1d", "BatchNormTaLU2d", "BatchNormTaLU3d", "TaLU"]

@@ -10,12 +10,14 @@ from torch.compiler import is_dynamo_compiling
 from .._ops.builtin_layers import get_hooked_modules
 from .._ops.chain import BATCH, GROUP, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
+from .._ops.runner import run_chain
 from .._torch_compat import can_push_saved_tensor_hooks, has_no_hooks, is_alias
 from . import patterns
 from .deferred import Deferred, PendingChain
 from .op_registry import CONTAINER_TYPES, SIDE_EFFECT_FREE_TYPES
 from .patterns import ADD, MULTIPLE_USERS, NO_PATTERN, PARTIAL_PATTERNS, STEPS, UNKNOWN_CODE
 from .recomputation import Recomputation
+from .separate_ops import convert_input, run_separately
 
 _MAX_ITEM_COUNT = 8
 
@@ -131,7 +133,9 @@ class ChainBuilder:
         self, operator: str, left: Deferred, right: Deferred, is_inplace: bool
     ) -> Deferred | None:
         """Extend the chain of one operand by the other, if a pattern can follow from that."""
-        is_swapped = _rank_operand(right, operator) > _rank_operand(left, operator)
+        is_swapped = (right.chain is not None or right.is_exclusive) and (
+            _rank_operand(right, operator) > _rank_operand(left, operator)
+        )
         for is_right in (is_swapped, not is_swapped):
             deferred, other = (right, left) if is_right else (left, right)
             operand = self.evaluate_chain(other, NO_PATTERN)
@@ -193,7 +197,11 @@ class ChainBuilder:
 
     def may_alias_statistics(self, tensor: Tensor) -> bool:
         """Whether it may be a view of a buffer that a pending BatchNorm has yet to update."""
-        return True in [self.may_alias(each.statistics, (tensor,)) for each in self.pending]
+        for chain in self.pending:
+            for buffer in chain.statistics:
+                if buffer is not None and self.is_alias(buffer, tensor):
+                    return True
+        return False
 
     def may_alias(self, statistics: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
         for buffer in statistics:
@@ -227,13 +235,23 @@ class ChainBuilder:
         return self.recomputation.call_with_handles(function, *args)
 
     def run_pattern(self, chain: PendingChain, reason: str) -> Any:
+        """Run the chain as one op, or step by step if it ended before a TaLU."""
+        input, act, on_output = chain.result.value, chain.act, None
         recomputation = self.recomputation
-        if recomputation is None or not (torch.is_grad_enabled() and can_push_saved_tensor_hooks()):
-            return patterns.run_pattern(chain, None)
-        if chain.act is not None or chain.norm is not None:
-            for operand in (chain.result.value, chain.residual, chain.gate):
-                recomputation.retain_output(operand)
-        return patterns.run_pattern(chain, recomputation.register_recompute_fn)
+        if recomputation is not None and torch.is_grad_enabled() and can_push_saved_tensor_hooks():
+            on_output = recomputation.register_recompute_fn
+            if act is not None or chain.norm is not None:
+                for operand in (input, chain.residual, chain.gate):
+                    recomputation.retain_output(operand)
+        if act is None:
+            return run_separately(input, chain)
+        # In grad mode, overwriting the input would cost a copy of it for backward.
+        if len(chain.steps) == 1 and act.inplace and not torch.is_grad_enabled():
+            return act.forward(input)
+        is_promoted = chain.dtype is not None and chain.dtype != input.dtype
+        if is_promoted or chain.needs_contiguous or chain.is_input_shared:
+            input = convert_input(input, chain)
+        return run_chain(input, chain, on_output)
 
 
 def _get_operands(norm: Norm | None, chain: PendingChain | None = None) -> tuple[Any, ...]:

@@ -44,6 +44,8 @@ class Deferred:
         saved_input: a tensor that a layer upstream of ``value`` has saved for backward.
     """
 
+    __slots__ = ("chain", "is_exclusive", "saved_input", "value")
+
     def __init__(self, value: Any, is_exclusive: bool, saved_input: Any = None) -> None:
         self.value, self.is_exclusive, self.saved_input = value, is_exclusive, saved_input
         self.chain: Any = None

@@ -17,10 +17,17 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
-from .._ops.builtin_layers import BATCH_NORM_RANKS, GROUP_NORM_RANKS, get_override_reason
+from .._ops.builtin_layers import BATCH_NORM_RANKS, GROUP_NORM_RANKS
 from .._ops.chain import BATCH, GROUP, RUNNING, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
-from .._torch_compat import get_buffers, is_defined_in, torch_assert
+from .._torch_compat import (
+    BUFFERS,
+    get_override_reason,
+    is_defined_in,
+    is_forward_patched,
+    torch_assert,
+    unpatched_forwards,
+)
 from ..modules import BatchNormTaLU1d, BatchNormTaLU2d, BatchNormTaLU3d, TaLU
 from .patterns import ADD, BATCH_NORM, GROUP_NORM, INSTANCE_NORM, MULTIPLY, POOL, TALU
 
@@ -54,6 +61,7 @@ LAYERS: dict[Any, str] = {
     **dict.fromkeys(CONVOLUTIONS, CONVOLUTION),
     **dict.fromkeys(_PURE_LAYERS, PURE),
 }
+unpatched_forwards.update((cls, cls.forward) for cls in LAYERS if not is_forward_patched(cls))
 # The same for optional libraries, by the module and the name of the class.
 FROZEN_NORM, LORA, SAVED_MODULE = "frozen norm", "LoRA", "saved module"
 _LIBRARY_LAYERS = {
@@ -153,7 +161,7 @@ def get_active_copy(wrapper: Any) -> Any:
 
 def make_frozen_norm(layer: Any) -> Norm | None:
     """What a `FROZEN_NORM` layer does, unless its buffers were replaced by something else."""
-    buffers: Any = get_buffers(layer)
+    buffers = layer.__dict__[BUFFERS]
     weight, bias = buffers.get("weight"), buffers.get("bias")
     mean, var = buffers.get("running_mean"), buffers.get("running_var")
     for buffer in (weight, bias, mean, var):

@@ -5,17 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from .._ops.builtin_layers import call_batch_norm, get_alpha_for_input, is_alpha_on_channel_dim
+from .._ops.builtin_layers import get_alpha_for_input, is_alpha_on_channel_dim
 from .._ops.chain import AFFINE, TALU_FIRST, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
-from .._ops.recompute import OutputCallback
-from .._ops.runner import run_chain
 from .._torch_compat import (
     CHANNELS_LAST_GROUP_NORM_DEVICE_TYPES,
-    get_alpha,
-    get_checkpoint_frame,
     get_weight_and_bias,
     suggest_memory_format,
 )
@@ -78,15 +73,16 @@ def _append_bias(deferred: Deferred, chain: PendingChain, layer: Any) -> None:
 
 def _append_batch_norm(deferred: Deferred, chain: PendingChain, norm: Norm) -> str | None:
     input = deferred.value
+    is_contiguous = input.is_contiguous()
     # Off the CPU, the built-in op takes some channels-last strides for contiguous ones.
-    is_ambiguous = not (input.is_contiguous() or input.is_cpu) and 1 in input.shape
+    is_ambiguous = not (is_contiguous or input.is_cpu) and 1 in input.shape
     if is_ambiguous and suggest_memory_format(input) == torch.contiguous_format:
         return NO_PATTERN
     if chain.act is not None:
         if not _can_follow_activation(deferred, chain, None):
             return NO_PATTERN
         chain.order, chain.dim = TALU_FIRST, 1
-    elif not has_standard_layout(input):
+    elif not (is_contiguous or has_standard_layout(input)):
         # On the CPU the built-in op's output is then contiguous, or else perhaps channels-last.
         is_certain = input.dim() < 4 or (
             input.shape[1] > 1 and input.shape[-1] > 1 and input.stride(1) > input.stride(-1)
@@ -152,7 +148,7 @@ def _append_activation(deferred: Deferred, chain: PendingChain, act: Any) -> str
     elif torch.is_grad_enabled():
         vectors: Any = (chain.input_bias, norm.weight, norm.bias) if norm else (chain.input_bias,)
         is_trainable = input.requires_grad or _any_requires_grad(*vectors)
-        if is_trainable or _any_requires_grad(get_alpha(act), residual):
+        if is_trainable or _any_requires_grad(act.alpha, residual):
             # A norm saves its input for any gradient, and a scale only for its own.
             is_saved = norm and (vectors[1].requires_grad if SCALE in chain.steps else is_trainable)
             if not (is_saved or input is deferred.saved_input):
@@ -242,61 +238,6 @@ def match_operator(
     if tuple(operand_shape) not in (vector_shape, (1, *vector_shape)):
         return None
     return SHIFT if step == ADD else SCALE
-
-
-def run_pattern(chain: PendingChain, on_output: OutputCallback | None) -> Tensor:
-    """Run the chain as one op, or step by step if it ended before a TaLU."""
-    input = chain.result.value
-    if chain.act is None:
-        return _run_separately(input, chain)
-    # In grad mode, overwriting the input would cost a copy of it for backward.
-    if len(chain.steps) == 1 and chain.act.inplace and not torch.is_grad_enabled():
-        return chain.act.forward(input)
-    is_promoted = chain.dtype is not None and chain.dtype != input.dtype
-    if is_promoted or chain.needs_contiguous or chain.is_input_shared:
-        input = _convert_input(input, chain)
-    return run_chain(input, chain, on_output)
-
-
-def _convert_input(input: Tensor, chain: PendingChain) -> Tensor:
-    """Give ``input`` the dtype and the layout of the separate ops' output."""
-    dtype, needs_contiguous = chain.dtype or input.dtype, chain.needs_contiguous
-    # A convolution would undo either conversion.
-    if (weight := chain.consumer_weight) is not None and chain.residual is None:
-        device_type = input.device.type
-        if torch.is_autocast_enabled(device_type) and dtype is torch.float32:
-            dtype = input.dtype if input.dtype is torch.get_autocast_dtype(device_type) else dtype
-        if has_standard_layout(input) and has_standard_layout(weight):
-            needs_contiguous = needs_contiguous and weight.is_contiguous()
-    if needs_contiguous:
-        return input.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    # The separate ops save their copy, so other code may overwrite the input.
-    return input.to(dtype, copy=torch.is_grad_enabled() and not chain.result.is_exclusive)
-
-
-def _run_separately(input: Tensor, chain: PendingChain) -> Tensor:
-    # Other code may hold or have saved the chain's input, unless it is a convolution's output.
-    # No step saves its own output.
-    is_folded, norm, output = chain.steps[0] == BIAS, chain.norm, input
-    if (bias := chain.input_bias) is not None:
-        if is_folded:  # As the convolution would have added it.
-            bias = bias.to(input.dtype).view(-1, *[1] * (input.dim() - 2))
-        output = _add_term(output, bias, is_folded)
-    if norm is not None and norm.kind != AFFINE:
-        output = call_batch_norm(chain.layer, output)
-    elif norm is not None:
-        output = output * norm.weight  # type: ignore[operator]
-        output = output if norm.bias is None else _add_term(output, norm.bias, True)
-    if chain.residual is not None:
-        output = _add_term(output, chain.residual, len(chain.steps) > 1)
-    return output
-
-
-def _add_term(input: Tensor, term: Tensor, is_temporary: bool) -> Tensor:
-    # A selective checkpoint may cache an op's output, and then forbids overwriting it.
-    may_be_cached = is_dynamo_compiling() or get_checkpoint_frame() is not None
-    is_inplace = is_temporary and term.dtype == input.dtype and not may_be_cached
-    return input.add_(term) if is_inplace else input + term
 
 
 def _any_requires_grad(*tensors: Tensor | None) -> bool:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._ops.builtin_layers import get_override_reason, is_alpha_on_channel_dim
+from .._ops.builtin_layers import is_alpha_on_channel_dim
 from .._ops.chain import Norm
-from .._torch_compat import BatchNormBase, NormBase, has_no_hooks
+from .._torch_compat import BatchNormBase, NormBase, get_override_reason, has_no_hooks
 from ..modules import BatchNormTaLU2d, TaLU
 from .deferred import Deferred, PendingChain
 from .op_registry import CONVOLUTIONS, LAYERS

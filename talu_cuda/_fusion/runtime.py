@@ -12,12 +12,13 @@ from .._ops.builtin_layers import (
     BATCH_NORM_RANKS,
     GROUP_NORM_RANKS,
     call_batch_norm,
-    get_override_reason,
     make_batch_norm,
     make_group_norm,
 )
 from .._torch_compat import (
+    CHILDREN,
     get_children,
+    get_override_reason,
     get_weight_and_bias,
     has_builtin_call,
     has_builtin_conv_forward,
@@ -107,9 +108,10 @@ class Context(ChainBuilder):
     def get_callee(self, owner: Any, name: str) -> Any:
         cls: Any = type(owner)
         # `nn.Module.__getattr__` is slow, since it runs only after a failed lookup.
-        if cls is self.parent_class and not (hasattr(cls, name) or name in owner.__dict__):
-            child = get_children(owner).get(name)
-            if child is not None:
+        if cls is self.parent_class:
+            state = owner.__dict__
+            child = state[CHILDREN].get(name)
+            if child is not None and name not in state and not hasattr(cls, name):
                 return child
         if cls is Deferred or cls in self.tensor_types:
             return TensorMethod(owner, name)
@@ -246,7 +248,8 @@ class Context(ChainBuilder):
     def call_convolution(self, layer: Any, deferred: Deferred) -> Any:
         if not has_builtin_conv_forward(layer):
             return None
-        if layer.padding_mode != "zeros":
+        options = layer.__dict__  # The interpreter cannot cache a module's attribute reads.
+        if options["padding_mode"] != "zeros":
             return self.call_other_layer(layer, PURE, deferred)
         weight, bias = get_weight_and_bias(layer)
         if deferred.chain is not None:
@@ -257,12 +260,21 @@ class Context(ChainBuilder):
             and can_fold_bias(layer, weight, bias, input)
             and self.has_shape(input, (weight.dim(),), layer.in_channels)
         )
-        output = self.run_layer(_convolve, layer, input, weight, None if is_folded else bias)
+        convolve = getattr(F, op_registry.CONVOLUTIONS[type(layer)])  # Profilers patch it.
+        bias, stride, padding = None if is_folded else bias, options["stride"], options["padding"]
+        dilation, groups = options["dilation"], options["groups"]
+        if options["transposed"]:
+            settings = stride, padding, layer.output_padding, groups, dilation
+            output = self.run_layer(convolve, input, weight, bias, *settings)
+        else:
+            output = self.run_layer(
+                convolve, input, weight, bias, stride, padding, dilation, groups
+            )
         if type(output) not in self.tensor_types:
             return output
         saved_input = deferred.saved_input
         # Autocast and asymmetric padding make the convolution save a copy instead.
-        if not deferred.is_exclusive and output.dtype is input.dtype and layer.padding != "same":
+        if not deferred.is_exclusive and output.dtype is input.dtype and padding != "same":
             saved_input = input
         result = Deferred(output, True, saved_input if output.requires_grad else None)
         return self.defer_step(result, BIAS, layer) if is_folded else result
@@ -408,9 +420,10 @@ class Context(ChainBuilder):
         if cls is MethodType or cls is OpaqueCallee:
             rewritten = get_rewritten(function.__func__)
         elif isinstance(function, nn.Module) and has_builtin_call(cls):
+            rewritten = get_bound_forward(function)
             is_same_mode = function.__dict__.get(RECOMPUTE, False) == self.recompute
-            is_direct = is_same_mode and not self.was_hooked(function)
-            rewritten = get_bound_forward(function) if is_direct else None
+            if rewritten is None or not is_same_mode or self.was_hooked(function):
+                return None
         else:
             return None
         return None if rewritten is None or rewritten.is_decorated else rewritten
@@ -418,9 +431,7 @@ class Context(ChainBuilder):
     def evaluate_layer_input(self, deferred: Deferred) -> Any:
         if self.is_synchronizing:  # All ranks must issue their collectives in one order.
             self.evaluate_pending()
-        return (
-            deferred.value if deferred.chain is None else self.evaluate_chain(deferred, NO_PATTERN)
-        )
+        return self.evaluate_chain(deferred, NO_PATTERN)
 
     def evaluate_pooling(self, deferred: Deferred) -> Any:
         """Return a tensor that has the shape of ``deferred``."""
@@ -449,13 +460,3 @@ class Context(ChainBuilder):
 
     def run_operator(self, function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         return function(left, right)
-
-
-def _convolve(layer: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    convolve = getattr(F, op_registry.CONVOLUTIONS[type(layer)])  # Profilers patch it.
-    stride, padding, dilation, groups = layer.stride, layer.padding, layer.dilation, layer.groups
-    if layer.transposed:
-        return convolve(
-            input, weight, bias, stride, padding, layer.output_padding, groups, dilation
-        )
-    return convolve(input, weight, bias, stride, padding, dilation, groups)

@@ -3,16 +3,17 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .._tensor_parallel import sum_gradient_over_shards
 from .._torch_compat import (
-    get_alpha,
-    get_batch_norm_state,
+    BUFFERS,
+    PARAMETERS,
     get_checkpoint_frame,
     get_weight_and_bias,
-    has_no_hooks,
     has_process_group,
     is_forward_patched,
+    process_groups,
 )
 from .chain import BATCH, GROUP, RUNNING, Norm
 from .chain_checks import check_norm
@@ -36,15 +37,6 @@ GROUP_NORM_RANKS: dict[type, range] = {
 }
 
 
-def get_override_reason(module: nn.Module) -> str | None:
-    """Why calling ``module`` may do more than the ``forward`` that its class defines, or None."""
-    if not has_no_hooks(module):
-        return "has hooks; remove them"
-    if "forward" in module.__dict__ or is_forward_patched(type(module)):
-        return "has a patched forward"
-    return None
-
-
 def get_hooked_modules() -> set[nn.Module] | None:
     """The modules that were seen with hooks in the active checkpoint, or None outside one.
 
@@ -56,27 +48,35 @@ def get_hooked_modules() -> set[nn.Module] | None:
 
 def is_alpha_on_channel_dim(act: Any) -> bool:
     """Whether the TaLU ``act`` has one alpha for each of a norm's channels, or one for all."""
-    return act.dim == 1 or get_alpha(act).numel() == 1
+    return act.dim == 1 or act.alpha.numel() == 1
 
 
 def get_alpha_for_input(act: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
     """``act``'s alpha for a chain whose input or residual may be a tensor-parallel shard."""
-    alpha = get_alpha(act)
-    return (
-        sum_gradient_over_shards(alpha, input, act.dim, residual) if has_process_group() else alpha
-    )
+    if (alpha := act.__dict__[PARAMETERS].get("alpha")) is None:
+        alpha = act.alpha
+    if has_process_group() if is_dynamo_compiling() else process_groups:
+        return sum_gradient_over_shards(alpha, input, act.dim, residual)
+    return alpha
 
 
 def make_batch_norm(bn: Any) -> Norm:
     """What a call of ``bn``, whose class is in `BATCH_NORM_RANKS`, does."""
-    weight, bias, mean, var, counter = get_batch_norm_state(bn)
-    if not bn.training:
+    weight, bias = get_weight_and_bias(bn)
+    options = bn.__dict__  # The interpreter cannot cache a module's attribute reads.
+    buffers = options[BUFFERS]
+    try:
+        mean, var = buffers["running_mean"], buffers["running_var"]
+        counter = buffers["num_batches_tracked"]
+    except KeyError:
+        mean, var, counter = bn.running_mean, bn.running_var, bn.num_batches_tracked
+    if not options["training"]:
         kind = BATCH if mean is None and var is None else RUNNING
-        return Norm(kind, weight, bias, bn.eps, mean, var)
-    if not bn.track_running_stats:
+        return Norm(kind, weight, bias, options["eps"], mean, var)
+    if not options["track_running_stats"]:
         mean = var = counter = None
-    momentum = 0.0 if bn.momentum is None and counter is None else bn.momentum
-    norm = Norm(BATCH, weight, bias, bn.eps, mean, var, counter, momentum)
+    momentum = 0.0 if counter is None and bn.momentum is None else options["momentum"]
+    norm = Norm(BATCH, weight, bias, options["eps"], mean, var, counter, momentum)
     if type(bn) is nn.SyncBatchNorm:
         norm.process_group = get_sync_group(bn)
     return norm

@@ -10,7 +10,7 @@ from torch.nn.modules import module as global_hooks
 from torch.nn.utils import parametrize
 
 from talu_cuda import TaLU, _torch_compat
-from talu_cuda._ops.builtin_layers import get_override_reason
+from talu_cuda._ops.builtin_layers import get_alpha_for_input, make_batch_norm
 
 
 def ignore_hook_call(*_):
@@ -115,7 +115,7 @@ def test_a_replaced_or_compiled_forward_is_detected():
     replaced, compiled = nn.Identity(), nn.Identity()
     replaced.forward = ignore_hook_call
     compiled.compile(backend="eager")
-    assert get_override_reason(replaced)
+    assert _torch_compat.get_override_reason(replaced)
     assert not _torch_compat.has_no_hooks(compiled)
 
 
@@ -127,9 +127,10 @@ def test_the_fast_accessors_agree_with_getattr(trainable, parametrized):
         parametrize.register_parametrization(act, "alpha", nn.Identity())
         parametrize.register_parametrization(bn, "weight", nn.Identity())
     state = (bn.weight, bn.bias, bn.running_mean, bn.running_var, bn.num_batches_tracked)
-    assert list(map(id, _torch_compat.get_batch_norm_state(bn))) == list(map(id, state))
-    assert list(map(id, _torch_compat.get_weight_and_bias(bn))) == list(map(id, state[:2]))
-    assert _torch_compat.get_alpha(act) is act.alpha
+    norm = make_batch_norm(bn)
+    actual = (norm.weight, norm.bias, norm.running_mean, norm.running_var, norm.num_batches_tracked)
+    assert list(map(id, actual)) == list(map(id, state))
+    assert get_alpha_for_input(act, torch.ones(2)) is act.alpha
     assert _torch_compat.get_children(nn.Sequential(bn, act)) == {"0": bn, "1": act}
 
 

@@ -5,6 +5,7 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from talu_cuda._fusion import patterns
+from talu_cuda._fusion.chains import ChainBuilder
 
 # What may run beside a fused kernel: views, casts, and copies of its operands.
 COPY_OPERATORS = {
@@ -32,18 +33,18 @@ class OperatorRecorder(TorchDispatchMode):
 @pytest.fixture
 def fused_call_counts(monkeypatch):
     """Counts, by pattern, the chains that ran as one native kernel and no other operator."""
-    counts, run_pattern = Counter(), patterns.run_pattern
+    counts, run_pattern = Counter(), ChainBuilder.run_pattern
     has_kernels = os.environ["TALU_BACKEND"] == "native"
 
-    def run_and_count(chain, *args):
+    def run_and_count(builder, chain, *args):
         with OperatorRecorder() as recorder:
-            output = run_pattern(chain, *args)
+            output = run_pattern(builder, chain, *args)
         is_one_kernel = recorder.namespaces == ["talu_cuda"] or not has_kernels
         if (pattern := " -> ".join(chain.steps)) in patterns.PATTERNS and is_one_kernel:
             counts[pattern] += 1
         return output
 
-    monkeypatch.setattr(patterns, "run_pattern", run_and_count)
+    monkeypatch.setattr(ChainBuilder, "run_pattern", run_and_count)
     return counts
 
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from talu_cuda import TaLU, fuse
 from talu_cuda._fusion import patterns
+from talu_cuda._fusion.chains import ChainBuilder
 
 from .support import (
     assert_same_step,
@@ -30,14 +31,14 @@ pytestmark = pytest.mark.usefixtures("native")
 @pytest.fixture
 def output_storages(monkeypatch):
     """Weak references to the storage of each chain's output."""
-    references, run_pattern = [], patterns.run_pattern
+    references, run_pattern = [], ChainBuilder.run_pattern
 
     def run_and_record(*args):
         output = run_pattern(*args)
         references.append(weakref.ref(output.untyped_storage()))
         return output
 
-    monkeypatch.setattr(patterns, "run_pattern", run_and_record)
+    monkeypatch.setattr(ChainBuilder, "run_pattern", run_and_record)
     return references
 
 
