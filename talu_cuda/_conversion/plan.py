@@ -25,7 +25,7 @@ from .activations import (
 from .call_sites import CallSite, SkippedUse, find_helper_calls
 from .matching import evaluate_call
 from .model_index import ModelIndex, Slot
-from .references import iterate_items
+from .references import iterate_callables
 from .selection import Selection
 from .subclass import get_converted_class, get_origin
 
@@ -216,13 +216,13 @@ class Plan:
                     self._check_new_children(module)
                     self.targets.append(Target(slots, value, cls, activation.inplace))
                 continue
-            for item in iterate_items(value):
+            for item in iterate_callables(value):
                 if isinstance(item, nn.Module) and item in self._index.paths:
                     continue
                 if activation := identify_activation(item):
                     reason = "it is in a class attribute or a collection, not a child module"
                     yield SkippedUse(activation.module_class, location, reason)
-                elif name in vars(module) and callable(item):
+                elif name in vars(module):
                     yield from find_helper_calls([item], self._method_names)
         if isinstance(module, nn.RNN | nn.RNNCell) and module.nonlinearity == "relu":
             yield SkippedUse(nn.ReLU, type(module).__name__, "it is part of a built-in kernel")

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .._model_checks import require_module
-from .._torch_compat import clone_tensors, get_buffers
+from .._torch_compat import BUFFERS, clone_tensors
 from ..modules import TaLU
 from .binding import context_factory, get_skip_reason, select_modules
 from .patterns import TALU
@@ -168,6 +168,6 @@ def _isolate_state(model: nn.Module) -> Iterator[None]:
                     state[name] = get_copy(value, copy.copy)
                 elif type(value) is torch.Tensor:
                     state[name] = get_copy(value, clone_tensors)
-        for buffers in map(get_buffers, list(model.modules())):
+        for buffers in [vars(module)[BUFFERS] for module in model.modules()]:
             buffers.update({name: get_copy(each, clone_tensors) for name, each in buffers.items()})
         yield

@@ -7,8 +7,10 @@ import pickle
 import sys
 import traceback
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque, namedtuple
+from dataclasses import make_dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -186,6 +188,21 @@ def test_method_stored_by_another_module_is_converted():
     convert_and_check(model, lambda model, x: model.extract(x))
 
 
+HOLDERS = (
+    SimpleNamespace,
+    namedtuple("Steps", "step"),
+    make_dataclass("Steps", ["step"], frozen=True, slots=True),
+)
+
+
+@pytest.mark.parametrize("make_holder", HOLDERS)
+def test_unregistered_activation_in_an_object_is_reported(make_holder):
+    model = nn.Sequential(nn.ReLU())
+    model.holder = make_holder(step=nn.ReLU())
+    with pytest.warns(UserWarning, match=r"1 x relu\(\) in Sequential.holder"):
+        convert(model)
+
+
 @pytest.mark.parametrize(
     "select",
     [lambda model: model[0].forward_features, lambda model: model[1].forward, lambda m: m[1]],
@@ -193,13 +210,17 @@ def test_method_stored_by_another_module_is_converted():
 )
 def test_reference_in_a_collection_or_a_partial_is_converted(select):
     def run(model, x):
-        functions = model.steps[0], model.table["step"], model.wrapper
+        functions = [model.steps[0], model.table["step"], model.queue[0], model.wrapper]
+        functions += [holder.step for holder in model.holders] + [model.closure]
         return torch.stack([function(x) for function in functions])
 
     model = nn.Sequential(Base(), nn.ReLU())
     step = select(model)
     model.steps, model.table = [step], OrderedDict(step=step)
-    model.wrapper = partial(operator.call, step)
+    model.queue, model.wrapper = deque([step]), partial(operator.call, step)
+    model.holders = [make_holder(step=step) for make_holder in HOLDERS]
+    captured = [step]
+    model.closure = lambda x: captured[0](x)
     convert_and_check(model, run)
 
 

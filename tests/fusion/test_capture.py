@@ -53,6 +53,23 @@ def test_copy_compiles_whole_and_fused_in_both_modes(graphs, device):
     assert len(graphs) == 2
 
 
+def test_compiled_code_follows_a_changed_layer_option(graphs):
+    def forward(self, x):
+        y = self.act(self.bn(self.conv(x)))
+        self.bn.training, self.bn.eps = False, 0.5
+        z = self.act(self.bn(x))
+        self.bn.training, self.bn.eps = True, 1e-5
+        return y, z
+
+    fused, unfused = make_fused_and_unfused(make_parent(forward))
+    compiled = torch.compile(fused, backend=graphs.backend, fullgraph=True)
+    for stride in (1, 2):
+        for model in (fused, unfused):
+            model.conv.stride, model.bn.momentum = (stride, stride), 0.3 * stride
+        assert_same_step(compiled, unfused, make_images())
+        assert graphs.count_fused_ops() == 2
+
+
 @pytest.mark.slow
 def test_dynamic_shapes_do_not_recompile(graphs):
     fused, unfused = make_fused_and_unfused(Residual())
