@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ._fusion.report import fusion_report
     from .conversion import convert, get_parameter_groups
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BatchNormTaLU1d",
