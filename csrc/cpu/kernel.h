@@ -13,6 +13,9 @@
 
 namespace talu::cpu::TALU_ISA {
 
+// The prefetch distance within a row.
+inline constexpr int64_t kPrefetchElements = 512;
+
 template <class Math>
 struct KernelArgs {
   // A dense operand points to the first row of the tile.
@@ -20,8 +23,8 @@ struct KernelArgs {
   int64_t row_count, row_stride, rows_per_sweep, blocks_per_row;
   // For the strided operands: the offset of each block, in row-major order.
   const int64_t* block_offsets;
-  // In elements.
-  int64_t prefetch_distance, strided_prefetch_distance;
+  // In elements. `remaining` counts those from the tile's first to the tensor's end.
+  int64_t prefetch_distance, strided_prefetch_distance, remaining;
 };
 
 // `offset` is that of the dense operands.
@@ -60,12 +63,17 @@ void run_kernel(const KernelArgs<Math>& args_in_memory, Tile<Math>& tile) {
   static_assert((Pass::kReads | Pass::kWrites) >> kNumOperands == 0);
 
   // A copy, which the loop's stores cannot alias.
-  const KernelArgs<Math> args = args_in_memory;
+  KernelArgs<Math> args = args_in_memory;
   const Segment* const segments_end = tile.segments_end;
   for (int64_t row = 0; row < args.row_count; row += args.rows_per_sweep) {
     const int64_t sweep_length = min(args.rows_per_sweep, args.row_count - row) * args.row_stride;
     const int64_t* block_offsets = args.block_offsets + row * args.blocks_per_row;
     int64_t top = row * args.row_stride;
+    // Past the last row lie unmapped pages, where every prefetch would walk the page table.
+    if (top + sweep_length - args.row_stride + args.prefetch_distance >= args.remaining) {
+      args.prefetch_distance = min(args.prefetch_distance, kPrefetchElements);
+      args.strided_prefetch_distance = min(args.strided_prefetch_distance, 2 * kPrefetchElements);
+    }
     for (const Segment* segment = tile.segments; segment != segments_end; ++segment) {
       const int64_t lane = segment->lane, end = top + segment->block_count * Math::kBlockSize;
       Value sums[Pass::kNumSums + 1] = {};

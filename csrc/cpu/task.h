@@ -45,7 +45,7 @@ class TaskRunner {
   }
 
  private:
-  static constexpr int64_t kBlockSize = Math::kBlockSize, kPrefetchElements = 512;
+  static constexpr int64_t kBlockSize = Math::kBlockSize;
   static constexpr int64_t kMaxBlockOffsets = 256;
   static_assert(kStagingElements <= kMaxBlockOffsets * kBlockSize);
 
@@ -110,6 +110,7 @@ class TaskRunner {
     args.strided_prefetch_distance = staged ? 0 : 2 * args.prefetch_distance;
     for (; row_count > 0; row_count -= rows_per_call, index += rows_per_call * columns) {
       args.row_count = min(rows_per_call, row_count);
+      args.remaining = partition_.size - index;
       const int64_t element_count = args.row_count * padded_columns;
       for (unsigned remaining = operands; remaining; remaining &= remaining - 1) {
         const int i = __builtin_ctz(remaining);

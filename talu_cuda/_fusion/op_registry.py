@@ -200,9 +200,12 @@ def is_2x2_pooling(
     """Whether these arguments of ``F.max_pool2d`` are those of the `POOL` step."""
     if stride is None or stride in ((), []):
         stride = kernel_size
-    pairs = ((kernel_size, 2), (stride, 2), (padding, 0), (dilation, 1))
-    return not (ceil_mode or return_indices) and all(
-        value in (size, (size, size), [size, size]) for value, size in pairs
+    return (
+        kernel_size in (2, (2, 2), [2, 2])
+        and stride in (2, (2, 2), [2, 2])
+        and padding in (0, (0, 0), [0, 0])
+        and dilation in (1, (1, 1), [1, 1])
+        and not (ceil_mode or return_indices)
     )
 
 
