@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from .cases import TIMERS
@@ -54,15 +55,14 @@ class Comparison(NamedTuple):
         """The ratio of each selected case, worst first."""
         selected = (r for r in records if r.case.has_keywords(self.keywords.split()))
         pairs = [(r.case, ratio) for r in selected if (ratio := self.compute_ratio(r))]
-        ratios = [ratio for _, ratio in pairs]
-        if self.is_growth:
-            bases = {case.scale_batch_size(GROWTH_FACTOR): ratio for case, ratio in pairs}
-            ratios = [
-                Ratio(ratio.value / base.value, ratio.metric, max(ratio.spread, base.spread))
-                for case, ratio in pairs
-                if (base := bases.get(case))
-            ]
-        return sorted(ratios)
+        if not self.is_growth:
+            return sorted(ratio for _, ratio in pairs)
+        # Merged runs repeat these cases, and each run has the smaller batch just before the larger.
+        return sorted(
+            Ratio(ratio.value / base.value, ratio.metric, max(ratio.spread, base.spread))
+            for (base_case, base), (case, ratio) in pairwise(pairs)
+            if case == base_case.scale_batch_size(GROWTH_FACTOR)
+        )
 
     def format_mean(self, records: Iterable[Record]) -> str:
         ratios = self.compute_ratios(records)

@@ -204,6 +204,9 @@ def test_growth_is_relus_over_talu_cudas():
     results = make_gpu_results(
         Record(WIDE, {"device": {"talu": [2], "relu": [1]}}),
         Record(WIDE.scale_batch_size(10), {"device": {"talu": [40], "relu": [30]}}),
+        # A second run, whose smaller case must not serve the first.
+        Record(WIDE, {"device": {"talu": [4], "relu": [1]}}),
+        Record(WIDE.scale_batch_size(10), {"device": {"talu": [40], "relu": [20]}}),
         command="sweep",
     )
     assert targets.make_target_table(results).rows == [
