@@ -126,14 +126,15 @@ void run(const KernelParams& params, const KernelInfo& kernel, const LaunchConfi
     remaining &= ~stages;
     return true;
   };
-  // Summing alpha's gradient in the same launch needs a barrier across the whole grid.
-  const bool is_grid = config.strategy == ReductionStrategy::kGrid;
-  const bool launched =
-      config.strategy != ReductionStrategy::kTwoKernel &&
-      launch_stages(kAllStages | (is_grid ? kReduceGradAlpha : 0), config.strategy);
+  // The driver rejects a cooperative launch if the context has only a part of the GPU.
+  if (config.strategy == ReductionStrategy::kGrid && launch_stages(remaining, config.strategy)) {
+    return;
+  }
+  const bool has_partials = launch.has_sums && launch.partial_terms > 1;
+  if (!has_partials) launch_stages(kAllStages, ReductionStrategy::kBlock);
   launch.cached_iterations = 0;
   launch.smem_bytes = launch.smem.cache_offset;
-  if (!launched) launch_stages(kReduce, ReductionStrategy::kBlock);
+  if (has_partials) launch_stages(kReduce, ReductionStrategy::kBlock);
   if (!remaining) return;
   if (!(remaining & kApply)) launch.splits = 1;
   if (remaining == kReduceGradAlpha) launch.samples = launch.tiles = 1;

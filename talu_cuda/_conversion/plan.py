@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, jit, nn
@@ -30,6 +31,7 @@ from .selection import Selection
 from .subclass import get_converted_class, get_origin
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_NO_CHILD = "it is in a class attribute, a collection or another object, not a child module"
 _CLAMPS = (nn.ReLU, nn.ReLU6)
 
 
@@ -216,13 +218,17 @@ class Plan:
                     self._check_new_children(module)
                     self.targets.append(Target(slots, value, cls, activation.inplace))
                 continue
-            for item in iterate_callables(value):
-                if isinstance(item, nn.Module) and item in self._index.paths:
+            for item, is_updated in iterate_callables(value):
+                owner = item.__self__ if type(item) is MethodType else item
+                is_own = isinstance(owner, nn.Module) and owner in self._index.paths
+                if is_own and is_updated:
                     continue
-                if activation := identify_activation(item):
-                    reason = "it is in a class attribute or a collection, not a child module"
-                    yield SkippedUse(activation.module_class, location, reason)
-                elif name in vars(module):
+                if activation := identify_activation(item) or identify_activation(owner):
+                    yield SkippedUse(activation.module_class, location, _NO_CHILD)
+                elif is_own:  # A stored method would keep its calls.
+                    uses = find_helper_calls([item], set()) if self._functional else []
+                    yield from (SkippedUse(use.module_class, location, _NO_CHILD) for use in uses)
+                elif name in vars(module) and is_updated:
                     yield from find_helper_calls([item], self._method_names)
         if isinstance(module, nn.RNN | nn.RNNCell) and module.nonlinearity == "relu":
             yield SkippedUse(nn.ReLU, type(module).__name__, "it is part of a built-in kernel")

@@ -1,49 +1,44 @@
 """The modules and functions that a module holds in ordinary attributes, outside its children."""
 
-from collections import deque
+import gc
+import weakref
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._torch_compat import get_children
 
-_CONTAINER_TYPES = (dict, list, deque, tuple)
+_DICT_TYPES = (dict, OrderedDict, defaultdict)
+# `convert` updates these. Any other object may be shared with other models, or reject a store.
+_CONTAINER_TYPES = (list, deque, tuple, *_DICT_TYPES)
 _MAX_DEPTH = 4  # A container may hold itself.
+_MAX_ITEM_COUNT = 1000  # Inside another object, a longer container holds data.
 
 type _Replacements = Mapping[nn.Module, nn.Module]  # The successor of each replaced module.
 type _Classes = Mapping[nn.Module, type]  # The class that each converted parent is about to get.
 
 
-def _list_entries(holder: Any) -> list[tuple[Any, Any]]:
-    """The keys and items of a container, or the names and values of an object's attributes."""
-    cls = type(holder)  # `isinstance` would evaluate a lazy proxy.
-    if issubclass(cls, _CONTAINER_TYPES):
-        return list(dict.items(holder) if issubclass(cls, dict) else enumerate(holder))
-    if cls is FunctionType:
-        return [("__closure__", holder.__closure__)]
-    if cls is CellType:
-        with suppress(ValueError):  # The cell is empty.
-            # A function that calls a captured activation is reported as remaining.
-            if not isinstance(holder.cell_contents, nn.Module):
-                return [("cell_contents", holder.cell_contents)]
-    if issubclass(cls, type | ModuleType | Tensor):
-        return []
-    state: Any = object.__getstate__(holder)  # With slots, it is a pair.
-    parts = state if type(state) is tuple else (state,)
-    return [entry for part in parts if part for entry in part.items()]
-
-
-def iterate_callables(value: Any, depth: int = _MAX_DEPTH) -> Iterator[Any]:
-    """Yield ``value`` if it is callable, or else the callables that it holds."""
+def iterate_callables(
+    value: Any, depth: int = _MAX_DEPTH, is_updated: bool = True
+) -> Iterator[tuple[Any, bool]]:
+    """Yield each callable that ``value`` is or holds, and whether `update_references` sees it."""
+    cls = type(value)  # `isinstance` would evaluate a lazy proxy.
+    if cls in weakref.ProxyTypes:
+        return
     if callable(value):
-        yield value
-    elif depth:
-        for _, item in _list_entries(value):
-            yield from iterate_callables(item, depth - 1)
+        yield value, is_updated
+    elif depth and not issubclass(cls, ModuleType | Tensor):
+        is_container = cls in _CONTAINER_TYPES
+        if is_container and not is_updated and len(value) > _MAX_ITEM_COUNT:
+            return
+        # The collector lists any object's references without running its code.
+        for item in gc.get_referents(value):
+            if (gc.is_tracked(item) or callable(item)) and item is not cls:
+                yield from iterate_callables(item, depth - 1, is_updated and is_container)
 
 
 def update_references(module: nn.Module, replacements: _Replacements, classes: _Classes) -> None:
@@ -67,15 +62,18 @@ def _substitute(value: Any, replacements: _Replacements, classes: _Classes, dept
     elif cls is partial:
         state = value.__reduce__()[2]  # `func` and `args` are read-only, except through this.
         value.__setstate__(_substitute(state, replacements, classes, depth))
-    elif depth:
-        changes = {
-            key: new
-            for key, old in _list_entries(value)
-            if (new := _substitute(old, replacements, classes, depth - 1)) is not old
-        }
-        if changes and issubclass(cls, tuple):
-            return tuple.__new__(cls, [changes.get(i, item) for i, item in enumerate(value)])
-        store: Any = cls.__setitem__ if issubclass(cls, dict | list | deque) else object.__setattr__
-        for key, new in changes.items():
-            store(value, key, new)
+    elif depth and cls is FunctionType:
+        for cell in value.__closure__ or ():
+            # An empty cell refers to nothing. A captured activation is reported as remaining.
+            for item in gc.get_referents(cell):
+                if not issubclass(type(item), nn.Module):
+                    cell.cell_contents = _substitute(item, replacements, classes, depth - 1)
+    elif depth and cls is tuple:
+        items = tuple(_substitute(item, replacements, classes, depth - 1) for item in value)
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return items
+    elif depth and cls in _CONTAINER_TYPES:
+        for key, item in list(value.items() if cls in _DICT_TYPES else enumerate(value)):
+            if (new := _substitute(item, replacements, classes, depth - 1)) is not item:
+                value[key] = new
     return value

@@ -11,6 +11,7 @@ import ast
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -131,6 +132,16 @@ def _rewrite_base_references(parsed: ParsedFunction, aliases: dict[Method, str])
     """Point each ``Base.name``, which ignores subclasses, to its alias. Return whether any did."""
     aliases_by_id = {id(method.function): alias for method, alias in aliases.items()}
     calls: dict[ast.AST, ast.Call] = {n.func: n for n in parsed.nodes if isinstance(n, ast.Call)}
+    # A method that is compared, or passed on with another receiver, stays the original.
+    kept = {
+        part for n in parsed.nodes if isinstance(n, ast.Compare) for part in ast.iter_child_nodes(n)
+    }
+    kept |= {
+        argument
+        for call in calls.values()
+        for argument, receiver in pairwise(call.args)
+        if not (isinstance(receiver, ast.Name) and receiver.id == parsed.self_name)
+    }
     is_changed = False
     for node in parsed.nodes:
         if (alias := aliases_by_id.get(id(parsed.resolve(node)))) is None:
@@ -139,7 +150,8 @@ def _rewrite_base_references(parsed: ParsedFunction, aliases: dict[Method, str])
             case ast.Call(_, [ast.Name(parsed.self_name), *arguments]) as call:
                 call.func, call.args = _make_self_attribute(parsed, alias, call), arguments
                 is_changed = True
-            case None if isinstance(node, ast.Attribute):  # As in checkpoint(Base.name, self, x).
+            case None if isinstance(node, ast.Attribute) and node not in kept:
+                # As in checkpoint(Base.name, self, x).
                 node.value, node.attr = _make_self_attribute(parsed, "__class__", node), alias
                 is_changed = True
     return is_changed

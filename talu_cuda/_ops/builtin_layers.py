@@ -67,16 +67,17 @@ def make_batch_norm(bn: Any) -> Norm:
     buffers = options[BUFFERS]
     try:
         mean, var = buffers["running_mean"], buffers["running_var"]
-        counter = buffers["num_batches_tracked"]
+        counter, eps, momentum = buffers["num_batches_tracked"], options["eps"], options["momentum"]
     except KeyError:
         mean, var, counter = bn.running_mean, bn.running_var, bn.num_batches_tracked
+        eps, momentum = bn.eps, bn.momentum
     if not options["training"]:
         kind = BATCH if mean is None and var is None else RUNNING
-        return Norm(kind, weight, bias, options["eps"], mean, var)
+        return Norm(kind, weight, bias, eps, mean, var)
     if not options["track_running_stats"]:
         mean = var = counter = None
-    momentum = 0.0 if counter is None and bn.momentum is None else options["momentum"]
-    norm = Norm(BATCH, weight, bias, options["eps"], mean, var, counter, momentum)
+    momentum = 0.0 if momentum is None and counter is None else momentum
+    norm = Norm(BATCH, weight, bias, eps, mean, var, counter, momentum)
     if type(bn) is nn.SyncBatchNorm:
         norm.process_group = get_sync_group(bn)
     return norm

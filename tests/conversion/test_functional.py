@@ -188,37 +188,72 @@ def test_method_stored_by_another_module_is_converted():
     convert_and_check(model, lambda model, x: model.extract(x))
 
 
-HOLDERS = (
-    SimpleNamespace,
-    namedtuple("Steps", "step"),
-    make_dataclass("Steps", ["step"], frozen=True, slots=True),
-)
-
-
-@pytest.mark.parametrize("make_holder", HOLDERS)
-def test_unregistered_activation_in_an_object_is_reported(make_holder):
-    model = nn.Sequential(nn.ReLU())
-    model.holder = make_holder(step=nn.ReLU())
-    with pytest.warns(UserWarning, match=r"1 x relu\(\) in Sequential.holder"):
-        convert(model)
-
-
-@pytest.mark.parametrize(
+over_references = pytest.mark.parametrize(
     "select",
     [lambda model: model[0].forward_features, lambda model: model[1].forward, lambda m: m[1]],
     ids=["method", "activation's method", "activation"],
 )
+
+
+@over_references
+@pytest.mark.parametrize(
+    "make_holder",
+    [
+        SimpleNamespace,
+        namedtuple("Steps", "step"),
+        make_dataclass("Steps", ["step"], frozen=True, slots=True),
+    ],
+)
+def test_reference_in_another_object_is_reported_and_unchanged(make_holder, select):
+    model = nn.Sequential(Base(), nn.ReLU())
+    step = select(model)
+    model.holder = holder = make_holder(step=step)
+    with pytest.warns(UserWarning, match=r"1 x relu\(\) in Sequential.holder"):
+        convert(model, functional=True)
+    assert model.holder is holder and holder.step is step
+
+
+def test_held_objects_run_no_code():
+    class Guarded:
+        __slots__ = ("unset",)
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    model = nn.Sequential(nn.ReLU())
+    proxies = [weakref.proxy(model), weakref.proxy(nn.ReLU())]
+    model.holder = SimpleNamespace(guarded=Guarded(), proxies=proxies)
+    assert type(convert(model)[0]) is TaLU
+
+
+class Delegator(Base):
+    def __init__(self):
+        super().__init__()
+        self.other = Base()
+
+    def forward(self, x):
+        assert type(self.other).forward is Base.forward
+        return operator.call(Base.forward, self.other, x), Base.forward(self, x)
+
+
+def test_base_method_of_another_receiver_stays():
+    model, x = Delegator(), torch.randn(8, 4)
+    expected = model(x)
+    actual = convert(model, functional=True, exclude="other.*")(x)
+    assert torch.equal(actual[0], expected[0]) and not torch.equal(actual[1], expected[1])
+
+
+@over_references
 def test_reference_in_a_collection_or_a_partial_is_converted(select):
     def run(model, x):
         functions = [model.steps[0], model.table["step"], model.queue[0], model.wrapper]
-        functions += [holder.step for holder in model.holders] + [model.closure]
+        functions.append(model.closure)
         return torch.stack([function(x) for function in functions])
 
     model = nn.Sequential(Base(), nn.ReLU())
     step = select(model)
     model.steps, model.table = [step], OrderedDict(step=step)
     model.queue, model.wrapper = deque([step]), partial(operator.call, step)
-    model.holders = [make_holder(step=step) for make_holder in HOLDERS]
     captured = [step]
     model.closure = lambda x: captured[0](x)
     convert_and_check(model, run)

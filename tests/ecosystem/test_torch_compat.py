@@ -134,6 +134,13 @@ def test_the_fast_accessors_agree_with_getattr(trainable, parametrized):
     assert _torch_compat.get_children(nn.Sequential(bn, act)) == {"0": bn, "1": act}
 
 
+def test_an_option_may_be_a_buffer():
+    bn = nn.BatchNorm1d(2)
+    del bn.momentum
+    bn.register_buffer("momentum", torch.tensor(0.3))
+    assert make_batch_norm(bn).momentum is bn.momentum
+
+
 def test_aliases_are_detected_by_storage():
     base = torch.ones(4)
     assert _torch_compat.is_alias(base[:1], base.data[2:])

@@ -210,6 +210,7 @@ bool launch_kernel(const KernelInfo& kernel, const KernelParams& params, const L
   Grid grid{[&] { function(params, launch); }, launch.count_blocks(), unsigned(threads)};
   grid.smem_bytes = launch.smem_bytes;
   if (launch.strategy == ReductionStrategy::kGrid) {
+    if (rejects_cooperative_launches) return false;
     ++cooperative_launch_count;
     grid.blocks_per_group = grid.blocks;
     require(device.supports_cooperative_launch, "no cooperative launch on this device");

@@ -10,5 +10,6 @@ namespace talu::cuda {
 inline std::function<void(const KernelInfo&, const LaunchParams&, int threads)> launch_hook;
 
 inline int cooperative_launch_count;
+inline bool rejects_cooperative_launches;
 
 }  // namespace talu::cuda

@@ -25,6 +25,7 @@ extern "C" void set_device(int multiprocessors, int threads_per_block, int smem_
   device.supports_cooperative_launch = supports_cooperative_launch;
 }
 
+extern "C" void reject_cooperative_launches(int rejects) { rejects_cooperative_launches = rejects; }
 extern "C" int get_call_count() { return call_count; }
 extern "C" int get_cooperative_launch_count() { return cooperative_launch_count; }
 

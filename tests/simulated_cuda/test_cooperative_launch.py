@@ -1,4 +1,4 @@
-"""A cooperative launch needs the whole GPU, so none may start while collectives can be running."""
+"""A cooperative launch needs the whole GPU. Without that, separate launches give its results."""
 
 import pytest
 import torch
@@ -27,3 +27,19 @@ def test_a_process_group_changes_the_launches_but_no_result(op, layout, native):
         finally:
             distributed.destroy_process_group()
         assert library.get_cooperative_launch_count() == count
+
+
+@over_ops(["talu", "norm"])
+@over_layouts
+@pytest.mark.parametrize("shape", [(16, 8, 12, 12), (2, 16, 4, 4)], ids=["split", "one block"])
+def test_a_rejected_launch_changes_no_result(op, layout, shape, native):
+    case = make_case(op, shape, torch.device("cpu"), layout=layout)
+    case = case.replace_arguments(alpha=torch.tensor([0.7]))
+    with simulate_cuda(Device(16, 64, 16 << 10)) as library:
+        expected = case.run()
+        library.reject_cooperative_launches(True)
+        try:
+            assert_identical(case.run(), expected)
+            case.check()
+        finally:
+            library.reject_cooperative_launches(False)
