@@ -43,7 +43,7 @@ def talu(input: Tensor, alpha: Tensor | float = 1.0, inplace: bool = False, dim:
 
     With ``inplace=True`` the result overwrites ``input``, which is returned.
     """
-    native = select_backend("talu", input, alpha, ())
+    native = select_backend(input, alpha, ())
     if native is None:
         if is_jagged(input):
             return run_on_jagged(talu, input, alpha, inplace, dim)
@@ -62,7 +62,7 @@ def forward_backward(
 
     ``grad_alpha`` has alpha's shape and dtype. For a number it is 0-dim and at least float32.
     """
-    native = select_backend("forward_backward", input, alpha, (grad_output,))
+    native = select_backend(input, alpha, (grad_output,))
     if native is None:
         return _run_reference(forward_backward, input, grad_output, alpha, dim)
     return _call_kernel(

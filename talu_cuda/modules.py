@@ -226,7 +226,7 @@ def _run_block(bn: Any, act: Any, input: Tensor, residual: Tensor | None) -> Ten
         chain = Chain(alpha, 1, None, make_batch_norm(bn), residual)
         if (output := run_kernels(input, chain)) is not None:
             return output
-        if not should_decompose("norm_talu", input):  # A captured graph keeps the built-in op.
+        if not should_decompose():  # A captured graph keeps the built-in op.
             return run_reference(input, chain)
     return act(_add_optional_residual(call_batch_norm(bn, input), residual))
 

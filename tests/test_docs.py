@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("docs/*.md")])
 _BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+_OPTIONAL_IMPORT = re.compile(r"^(?:import|from) (diffusers|peft|timm|transformers)", re.MULTILINE)
 _DOWNLOAD = re.compile(r"pretrained=True|from_pretrained")
 
 
@@ -56,6 +57,8 @@ def test_examples_run(page, download, tmp_path, monkeypatch):
     if needs_download(page) and not download:
         replace_downloads(monkeypatch)
     for source in extract_examples(page):
+        for name in _OPTIONAL_IMPORT.findall(source):
+            pytest.importorskip(name)
         exec(compile(source, str(page), "exec"), vars(module))
 
 

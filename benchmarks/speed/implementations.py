@@ -18,7 +18,7 @@ BASELINE_TITLES = {
     **{name.lower(): name for name in ("compiled ReLU", "compiled SiLU", "unfused", "unfolded")},
     "compiled original": "compiled {}",
 }
-# The native operator and the reference implementation, between which "compiled talu" selects.
+# The native operator, which "compiled talu" takes, and the reference implementation.
 COMPILE_ROUTES = ("compiled op", "compiled twin")
 
 

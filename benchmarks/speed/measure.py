@@ -3,12 +3,9 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-
-from talu_cuda._ops import dispatch
 
 from . import timing
 from .cases import MODES, TIMERS, Case, Job
@@ -45,9 +42,6 @@ def open_trial(job: Job, device: torch.device, *, tune_cudnn: bool) -> Iterator[
         if any(map(is_compiled, job.implementations)):
             # Cases share code objects, which would soon reach Dynamo's recompile limit.
             stack.callback(torch.compiler.reset)
-        if "compiled op" in job.implementations:
-            # For the whole job, since Dynamo guards on this table at every call.
-            stack.enter_context(patch.dict(dispatch.TRACED_UNDER_COMPILE, {device.type: ()}))
         stack.enter_context(torch.set_grad_enabled(case.mode != "no-grad"))
         yield ModelTrial(case, device) if case.is_network else LayerTrial(case, device)
 

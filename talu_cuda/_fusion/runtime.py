@@ -98,11 +98,10 @@ class Context(ChainBuilder):
             if (chain := owner.chain) is not None and (chain.pool or chain.dtype is not None):
                 self.evaluate_chain(owner, MULTIPLE_USERS)
             return getattr(owner.value, name)
-        is_parent_attribute = cls is self.parent_class and not hasattr(cls, name)
-        if (self.pending or self.recomputation) and not (
-            is_parent_attribute or op_registry.is_plain_attribute(owner, name)
-        ):
-            self.flush()
+        if self.pending or self.recomputation:
+            is_parent_attribute = cls is self.parent_class and not hasattr(cls, name)
+            if not (is_parent_attribute or op_registry.is_plain_attribute(owner, name)):
+                self.flush()
         return getattr(owner, name)
 
     def get_callee(self, owner: Any, name: str) -> Any:
@@ -230,7 +229,8 @@ class Context(ChainBuilder):
             return False
         else:
             result = self.call_function(function, args, kwargs) if args else None
-            is_pure = "out" not in kwargs and op_registry.is_pure_function(function)
+            if result is None and (self.pending or self.recomputation):
+                is_pure = "out" not in kwargs and op_registry.is_pure_function(function)
         if result is not None:
             self.stack.append(result)
             return True

@@ -103,7 +103,7 @@ def call_batch_norm(bn: Any, input: Any) -> Any:
     if (
         type(bn) is not nn.SyncBatchNorm
         or not isinstance(input, Tensor)
-        or should_decompose("norm_talu", input)
+        or should_decompose()
         or get_sync_group(bn) is None
         or "forward" in vars(bn)
         or is_forward_patched(type(bn))

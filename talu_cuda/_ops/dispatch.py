@@ -15,13 +15,6 @@ from .._build.loader import load_extension
 from .._torch_compat import constant_under_compile, is_exporting, is_jit_tracing, is_transformed
 from .checks import is_number
 
-# Under torch.compile the kernels are opaque to Inductor. These ops give it their formula instead,
-# which it can fuse with adjacent ops. "talu" is every pointwise chain, and "norm_talu" the rest.
-TRACED_UNDER_COMPILE: dict[str, tuple[str, ...]] = {
-    "cpu": (),
-    "cuda": ("talu", "affine_talu", "forward_backward"),
-}
-
 # Exact types: a subclass (DTensor, FakeTensor, a user's own) may override any op.
 BASE_TENSOR_TYPES = frozenset({Tensor, Parameter})
 _ALPHA_TYPES = frozenset({Tensor, Parameter, float, int})
@@ -30,7 +23,7 @@ _registered_module: ModuleType | None = None
 _registration_lock = threading.Lock()
 
 
-def select_backend(op: str, input: Tensor, alpha: Tensor | float, operands: tuple[Any, ...]) -> Any:
+def select_backend(input: Tensor, alpha: Tensor | float, operands: tuple[Any, ...]) -> Any:
     """The namespace that has the kernel for this call, or None for the reference implementation.
 
     This runs on every eager call, so it is flat and avoids ``isinstance``.
@@ -50,7 +43,7 @@ def select_backend(op: str, input: Tensor, alpha: Tensor | float, operands: tupl
         return None
     # A torch function mode, such as a default device, sees torch.ops calls but not pybind11's.
     if is_dynamo_compiling() or has_torch_function_unary(input) or is_jit_tracing():
-        if should_decompose(op, input) or not _load_kernels(device_type, input.dtype):
+        if should_decompose() or not _load_kernels(device_type, input.dtype):
             return None
         return torch.ops.talu_cuda
     module = load_extension("cpu") if device_type == "cpu" else load_extension("cuda", input.dtype)
@@ -59,11 +52,9 @@ def select_backend(op: str, input: Tensor, alpha: Tensor | float, operands: tupl
     return module
 
 
-def should_decompose(op: str, input: Tensor) -> bool:
+def should_decompose() -> bool:
     """Whether a graph is being captured that should hold only PyTorch's own operators."""
-    if is_dynamo_compiling():
-        return is_exporting() or op in TRACED_UNDER_COMPILE.get(input.device.type, ())
-    return is_exporting() or is_jit_tracing()
+    return is_exporting() or (not is_dynamo_compiling() and is_jit_tracing())
 
 
 @constant_under_compile

@@ -45,13 +45,10 @@ def run_kernels(input: Tensor, chain: Chain, on_output: OutputCallback | None = 
         norm = Norm(AFFINE)
     if norm is None:
         other = chain.gate if other is None else other
-        native = select_backend("talu", input, chain.alpha, (bias, other))
+        native = select_backend(input, chain.alpha, (bias, other))
     else:
         state = norm.running_mean, norm.running_var, norm.num_batches_tracked
-        op = "affine_talu" if norm.kind == AFFINE else "norm_talu"
-        native = select_backend(
-            op, input, chain.alpha, (bias, other, norm.weight, norm.bias, *state)
-        )
+        native = select_backend(input, chain.alpha, (bias, other, norm.weight, norm.bias, *state))
     if native is None:
         return None
     group = None if norm is None or norm.kind != BATCH else norm.process_group

@@ -26,7 +26,6 @@ from benchmarks.speed.implementations import is_compiled
 from benchmarks.speed.layer_trial import LayerTrial
 from benchmarks.speed.profiling import measure_memory
 from benchmarks.speed.targets import MIN_FUSED_FRACTION
-from talu_cuda._ops import dispatch
 
 SHAPE = (4, 6, 5, 3)
 INPUTS = [torch.ones(4, 8)]
@@ -137,14 +136,6 @@ def test_a_case_restores_the_global_settings(measure_case):
     assert get_settings() == initial
 
 
-def test_the_compiled_op_is_never_decomposed(device, monkeypatch):
-    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, device.type, ("talu",))
-    with measure.open_trial(Job(Case("talu", SHAPE), ("compiled op",)), device, tune_cudnn=False):
-        assert not dispatch.TRACED_UNDER_COMPILE[device.type]
-    assert dispatch.TRACED_UNDER_COMPILE[device.type] == ("talu",)
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("op", sweep.OPS)
 def test_every_compiled_implementation_is_one_graph(measure_case, native, monkeypatch, op):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))

@@ -232,8 +232,8 @@ class Delegator(Base):
         self.other = Base()
 
     def forward(self, x):
-        assert type(self.other).forward is Base.forward
-        return operator.call(Base.forward, self.other, x), Base.forward(self, x)
+        scale = 2 if type(self.other).forward is Base.forward else 1
+        return scale * operator.call(Base.forward, self.other, x), super().forward(x)
 
 
 def test_base_method_of_another_receiver_stays():

@@ -23,7 +23,6 @@ from .models import (
 )
 
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-ALL_OPS = ("talu", "forward_backward", "affine_talu", "norm_talu")
 over_compile_forms = pytest.mark.parametrize("compile_form", ["opaque", "traced"], indirect=True)
 
 
@@ -33,12 +32,12 @@ def _reset_dynamo():
 
 
 @pytest.fixture
-def compile_form(request, monkeypatch, device):
+def compile_form(request, monkeypatch):
     """Each form in which an op can reach the compiler."""
     if request.param == "opaque":
         request.getfixturevalue("native")
-    traced = ALL_OPS if request.param == "traced" else ()
-    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, device.type, traced)
+    else:
+        monkeypatch.setattr(dispatch, "should_decompose", lambda: True)
     return request.param
 
 

@@ -14,7 +14,7 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
-from talu_cuda import BatchNormTaLU2d, TaLU, add_talu, bias_talu, forward_backward, talu
+from talu_cuda import BatchNormTaLU2d, TaLU, add_talu, bias_talu, forward_backward, reference, talu
 from talu_cuda._ops import dispatch
 from talu_cuda._ops.builtin_layers import make_batch_norm
 from talu_cuda._ops.chain import AFFINE, TALU_FIRST, Chain, Norm
@@ -82,12 +82,10 @@ def test_a_compiled_step_equals_an_eager_one(device, compiler, training, dynamic
         assert_close(actual, run_step(eager, eager, x))
     norm = "batch_norm_talu" if training else "norm_talu"
     expected = [norm, "norm_talu", "norm_talu", norm, "batch_norm_talu", "talu"]
-    if device.type == "cuda":  # The affine and the gated chain are formulas there.
-        expected = [norm, "norm_talu", norm, "batch_norm_talu"]
     assert get_operator_names(counter.graphs[-1]) == expected
 
 
-def test_on_cuda_only_the_norms_stay_opaque(monkeypatch):
+def test_on_cuda_every_op_stays_an_operator(monkeypatch):
     """Runs on fake tensors, so it needs no GPU."""
     assert dispatch.backend("cpu") == "native"  # Registers the schemas and the fake kernels.
     module = dispatch.load_extension("cpu")
@@ -106,28 +104,29 @@ def test_on_cuda_only_the_norms_stay_opaque(monkeypatch):
         model, x = EveryChain("cuda"), torch.empty(3, 4, 9, 10, device="cuda", dtype=torch.float64)
         output = torch.compile(run_every_op, backend=record_graph, fullgraph=True)(x)
     assert (output.shape, output.device.type) == ((3, 2, 2, 2), "cuda")
-    assert get_operator_names(*graphs) == ["batch_norm_talu", "norm_talu", *["batch_norm_talu"] * 2]
+    pointwise = ["talu", "talu", "talu", "forward_backward"]
+    chains = ["batch_norm_talu", "norm_talu", "norm_talu", *["batch_norm_talu"] * 2, "talu"]
+    assert get_operator_names(*graphs) == pointwise + chains
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
-def test_the_compiled_formula_has_an_accurate_gradient(monkeypatch, compiler):
-    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, "cpu", ("talu",))
+def test_the_compiled_formula_has_an_accurate_gradient(compiler):
     x = torch.cat([torch.linspace(-40, 5, 200), torch.tensor([1e30, torch.inf])])
     case = make_talu_case(x, torch.tensor([0.5]))
     leaves = case.make_leaves()
-    output = torch.compile(talu, backend=compiler, fullgraph=True)(**leaves)
+    output = torch.compile(reference.talu, backend=compiler, fullgraph=True)(**leaves)
     results = {"output": output} | compute_gradients(output, leaves, case.grad)
     check_all(results, case.compute_expected())
 
 
-def test_the_compiled_formula_differentiates_twice_where_the_compiler_does(monkeypatch):
-    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, "cpu", ("talu",))
+def test_the_compiled_formula_differentiates_twice_where_the_compiler_does():
     x = torch.linspace(-3, 2, 8, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradgradcheck(torch.compile(talu, backend="eager", fullgraph=True), x)
+    assert torch.autograd.gradgradcheck(
+        torch.compile(reference.talu, backend="eager", fullgraph=True), x
+    )
 
 
-def test_the_forward_of_the_compiled_formula_is_one_tanh(monkeypatch):
-    monkeypatch.setitem(dispatch.TRACED_UNDER_COMPILE, "cpu", ("talu",))
+def test_the_forward_of_the_compiled_formula_is_one_tanh():
     targets = []
 
     def record_targets(graph_module, inputs):
@@ -137,7 +136,9 @@ def test_the_forward_of_the_compiled_formula_is_one_tanh(monkeypatch):
     backend = aot_autograd(
         fw_compiler=record_targets, partition_fn=min_cut_rematerialization_partition
     )
-    torch.compile(talu, backend=backend, fullgraph=True)(torch.randn(8, requires_grad=True), 0.5)
+    torch.compile(reference.talu, backend=backend, fullgraph=True)(
+        torch.randn(8, requires_grad=True), 0.5
+    )
     assert targets.count("aten.tanh.default") == 1
     assert not {"aten.exp.default", "aten.div.Tensor"} & set(targets)
 
