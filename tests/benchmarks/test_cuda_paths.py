@@ -35,6 +35,7 @@ def make_small_cuda_jobs():
     return [*jobs.values(), Job(Case("paper-cnn", (2, 3, 8, 8), mode="memory"), ("original",))]
 
 
+@pytest.mark.slow
 def test_a_run_measures_device_time_from_graphs(mock_cuda, monkeypatch, tmp_path, capsys):
     jobs = make_small_cuda_jobs()
     monkeypatch.setattr(combined, "make_jobs", lambda device_type: jobs)

@@ -153,6 +153,7 @@ def test_a_user_selects_the_shape_and_dtype(capsys):
         (f"{USER_MODULE}:build_token_network", "GELU", [(3, 7)] * 2),
     ],
 )
+@pytest.mark.slow
 def test_a_user_selects_a_network(load_saved, capsys, name, activation, timed_shapes):
     arguments = f"--model {name} --image-size 32 --batch-size 2 --contenders talu original"
     assert main(["models", "--device", "cpu", "--no-plot", *arguments.split()]) == 0

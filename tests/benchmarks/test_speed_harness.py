@@ -137,6 +137,7 @@ def test_a_case_restores_the_global_settings(measure_case):
 
 
 @pytest.mark.parametrize("op", sweep.OPS)
+@pytest.mark.slow
 def test_every_compiled_implementation_is_one_graph(measure_case, native, monkeypatch, op):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     jobs = [job for job in combined.make_jobs("cuda") if job.case.op == op]

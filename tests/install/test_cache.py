@@ -23,6 +23,7 @@ def make_read_only(*directories: Path) -> None:
         run_command(["chmod", "-R", "a-w", directory], directory)
 
 
+@pytest.mark.slow
 def test_a_warm_cache_loads_from_another_checkout_without_build_tools(warm_sandbox: Sandbox):
     code = f"{PRINT_ANSWER}; import sys; assert 'torch.utils.cpp_extension' not in sys.modules"
     result = warm_sandbox.run(code)

@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from .processes import REPOSITORY, make_environment, run_command
 
 SKIPPED_TESTS = """
@@ -21,6 +23,7 @@ def test_expected_failure(): assert False
 """
 
 
+@pytest.mark.slow
 def test_only_unavoidable_skips_pass(tmp_path: Path):
     (tmp_path / "test_functions.py").write_text(SKIPPED_TESTS)
     (tmp_path / "test_module.py").write_text("import pytest; pytest.importorskip('no_such_module')")
