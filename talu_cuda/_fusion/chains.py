@@ -197,11 +197,7 @@ class ChainBuilder:
 
     def may_alias_statistics(self, tensor: Tensor) -> bool:
         """Whether it may be a view of a buffer that a pending BatchNorm has yet to update."""
-        for chain in self.pending:
-            for buffer in chain.statistics:
-                if buffer is not None and self.is_alias(buffer, tensor):
-                    return True
-        return False
+        return True in [self.may_alias(each.statistics, (tensor,)) for each in self.pending]
 
     def may_alias(self, statistics: tuple[Any, ...], tensors: tuple[Any, ...]) -> bool:
         for buffer in statistics:

@@ -18,8 +18,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from .._ops.builtin_layers import BATCH_NORM_RANKS, GROUP_NORM_RANKS
-from .._ops.chain import BATCH, GROUP, RUNNING, Norm
+from .._ops.chain import GROUP, RUNNING, Norm
 from .._ops.dispatch import BASE_TENSOR_TYPES
+from .._ops.normalization import bind_batch_norm
 from .._torch_compat import (
     BUFFERS,
     get_override_reason,
@@ -224,9 +225,8 @@ def _bind_batch_norm(
     is_valid = (
         running_var is not None if running_mean is not None else running_var is None and training
     )
-    kind = BATCH if training else RUNNING
-    norm = Norm(kind, weight, bias, eps, running_mean, running_var, None, momentum)
-    return BATCH_NORM, norm if is_valid else None
+    arguments = running_mean, running_var, weight, bias, training, momentum, eps
+    return BATCH_NORM, bind_batch_norm(arguments, None, None) if is_valid else None
 
 
 def _bind_group_norm(

@@ -78,10 +78,10 @@ def _format_metrics(scores: list[Score]) -> list[str]:
 def _plot_accuracies(experiment: Experiment) -> Figure:
     learning_rates = dict.fromkeys(score.learning_rate for score in experiment.scores)
     views = [(learning_rate, split) for learning_rate in learning_rates for split in SPLITS]
-    figure = create_figure(len(views), size=(4.5, 3))
+    cells, figure = experiment.group_cells(), create_figure(len(views), size=(4.5, 3))
     for panel, (learning_rate, split) in zip(figure.axes, views, strict=True):
         lines: dict[str, dict[int, list[float]]] = defaultdict(dict)
-        for (activation, hidden_size, rate), splits in experiment.group_cells().items():
+        for (activation, hidden_size, rate), splits in cells.items():
             if rate == learning_rate and (accuracies := _get_accuracies(splits[split])):
                 lines[MODELS[activation]][hidden_size] = accuracies
         for model, points in lines.items():
